@@ -1,0 +1,5 @@
+"""What the three algorithms share."""
+
+from sb3_trust.base.algorithm import TrustRegionAlgorithm
+
+__all__ = ["TrustRegionAlgorithm"]

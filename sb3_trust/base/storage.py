@@ -1,0 +1,112 @@
+"""Zips: ours, and those of the algorithms that people come from."""
+
+import io
+import json
+import os
+import pathlib
+import uuid
+import zipfile
+from collections.abc import Callable
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_action_dim
+from stable_baselines3.common.save_util import json_to_data, open_path
+
+from sb3_trust.arguments import FOREIGN, arguments
+
+FORMAT = 1
+FORMAT_KEY = "sb3_trust_format"
+
+Path = str | pathlib.Path | io.BufferedIOBase
+
+_TASK = {"policy", "env", "device", "gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "seed"}
+_REPORTING = {"verbose", "tensorboard_log", "stats_window_size"}
+_BUFFER = {"rollout_buffer_class", "rollout_buffer_kwargs"}
+
+
+def write_whole(path: Path, write: Callable[[Any], None]) -> None:
+    """Save so that the file at ``path`` is always a whole zip, the old or the new, whoever else is writing it."""
+    if not isinstance(path, str | os.PathLike):
+        return write(path)
+    target = pathlib.Path(path)
+    target = target if target.suffix else pathlib.Path(f"{target}.zip")
+    if target.exists() and not target.is_file():
+        return write(target)
+    target = target.resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        write(partial)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class Saved:
+    """The attributes in a zip, and what must change for a class of ours to go on from them."""
+
+    def __init__(self, path: Path, custom_objects: dict[str, Any] | None) -> None:
+        file = open_path(path, "r", suffix="zip")
+        try:
+            with zipfile.ZipFile(file) as archive:
+                self._raw: dict[str, Any] = json.loads(archive.read("data"))
+        except (zipfile.BadZipFile, KeyError) as error:
+            raise ValueError(f"Error: the file {path} wasn't a zip-file of an SB3 model") from error
+        finally:
+            if file is not path:
+                file.close()
+        self._custom = custom_objects or {}
+        version = self._raw.get(FORMAT_KEY, FORMAT)
+        if not isinstance(version, int) or version > FORMAT:
+            raise ValueError(f"{path} has format version {version}; this sb3_trust reads up to {FORMAT}. Upgrade it.")
+        if "gae_lambda" not in self._raw and "replay_buffer_class" in self._raw:
+            raise ValueError(f"{path} holds an off-policy model. Only actor-critic zips can be loaded.")
+
+    def __getitem__(self, name: str) -> Any:
+        return json_to_data(json.dumps({name: self._raw.get(name)}), self._custom).get(name)
+
+    def changes(self, cls: type) -> dict[str, Any]:
+        """Attributes to set over the saved ones. No zip names its algorithm, so we go by the attributes it has."""
+        table, ours = arguments(cls), FORMAT_KEY in self._raw
+        same_method = ("cg_max_steps" in self._raw) == ("cg_max_steps" in table)
+        if ours and same_method:
+            return {}
+        if same_method and "cg_max_steps" in table:
+            return self._from_contrib_trpo()
+        changes = {name: table[name].default for name in table.keys() - _TASK - _REPORTING - _BUFFER}
+        kwargs = self["policy_kwargs"] or {}
+        if "n_epochs" not in self._raw and getattr(kwargs.get("optimizer_class"), "__name__", "") == "RMSprop":
+            changes["policy_kwargs"] = {key: value for key, value in kwargs.items() if not key.startswith("optimizer_")}
+        return changes | {"_warm_start": True} | {name: self._custom[name] for name in changes if name in self._custom}
+
+    def _from_contrib_trpo(self) -> dict[str, Any]:
+        """It averages the KL over Box and MultiBinary dimensions, and counts the damping in the step's length."""
+        space = self["action_space"]
+        count = get_action_dim(space) if isinstance(space, spaces.Box | spaces.MultiBinary) else 1
+        scaled = {name: count * self[name] for name in ("target_kl", "cg_damping") if name not in self._custom}
+        return scaled | {"textbook": True, "damped_step": True}
+
+    def leftovers(self, cls: type) -> set[str]:
+        """Saved settings of another algorithm, which would mislead if they stayed on the model."""
+        others = {
+            *FOREIGN,
+            "step_rule",
+            "momentum",
+            "damped_step",
+            "max_kl_factor",
+            "max_ratio",
+            "adapt_kl_coef",
+            "adapt_learning_rate",
+        }
+        return others - arguments(cls).keys() - {"vf_coef", "max_grad_norm"}
+
+
+def fits(saved: dict[str, Any], optimizer: Any) -> bool:
+    """Whether a saved optimizer is of the same kind as ``optimizer``, over as many parameters."""
+    groups = saved.get("param_groups", [])
+    return len(groups) == len(optimizer.param_groups) and all(
+        len(old["params"]) == len(new["params"])
+        and all((key in old) == (key in new) for key in ("betas", "alpha", "momentum"))
+        for old, new in zip(groups, optimizer.param_groups, strict=True)
+    )

@@ -1,0 +1,1 @@
+"""Filling SB3's rollout buffer."""

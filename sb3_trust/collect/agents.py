@@ -1,0 +1,108 @@
+"""The ways of asking a policy for a step: through its own ``forward``, with or without memory, or on the fast path."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.utils import obs_as_tensor
+
+from sb3_trust.mlp.acting import MlpActor, as_batch
+from sb3_trust.mlp.network import MlpNetwork
+from sb3_trust.policy.families import unvalidated
+from sb3_trust.policy.samples import Samples
+
+Step = tuple[np.ndarray, th.Tensor, th.Tensor]
+"""Actions, values and log-probabilities."""
+
+
+class Agent:
+    def __init__(self, model: Any) -> None:
+        self.model, self.policy = model, model.policy
+
+    def is_current(self) -> bool:
+        return self.policy is self.model.policy
+
+    def step(self, obs_tensor: Any, masks: np.ndarray | None) -> Step:
+        with th.no_grad(), unvalidated():
+            actions, values, log_probs = self._forward(obs_tensor, masks)
+        return actions.cpu().numpy(), values, log_probs
+
+    def _forward(self, obs_tensor: Any, masks: np.ndarray | None) -> Any:
+        return self.policy(obs_tensor) if masks is None else self.policy(obs_tensor, action_masks=masks)
+
+    def advance(self) -> dict[str, Any]:
+        """Commit to the last step, and return what the buffer's ``add`` wants besides the usual."""
+        return {}
+
+    def terminal_value(self, observation: Any, env: int) -> float:
+        with th.no_grad():
+            return float(self.policy.predict_values(self.policy.obs_to_tensor(observation)[0]))
+
+    def last_values(self) -> th.Tensor:
+        with th.no_grad():
+            return self.policy.predict_values(obs_as_tensor(self.model._last_obs, self.model.device))
+
+
+class RecurrentAgent(Agent):
+    states: Any
+
+    def _starts(self) -> th.Tensor:
+        return th.as_tensor(self.model._last_episode_starts, dtype=th.float32, device=self.model.device)
+
+    def _forward(self, obs_tensor: Any, masks: np.ndarray | None) -> Any:
+        *step, self.states = self.policy(obs_tensor, self.model._last_lstm_states, self._starts())
+        return step
+
+    def advance(self) -> dict[str, Any]:
+        before, self.model._last_lstm_states = self.model._last_lstm_states, self.states
+        return {"lstm_states": before}
+
+    def terminal_value(self, observation: Any, env: int) -> float:
+        states = tuple(state[:, env : env + 1].contiguous() for state in self.states.vf)
+        ongoing = th.zeros(1, device=self.model.device)
+        with th.no_grad():
+            return float(self.policy.predict_values(self.policy.obs_to_tensor(observation)[0], states, ongoing))
+
+    def last_values(self) -> th.Tensor:
+        observations = obs_as_tensor(self.model._last_obs, self.model.device)
+        with th.no_grad():
+            return self.policy.predict_values(observations, self.states.vf, self._starts())
+
+
+class FastAgent(Agent):
+    def __init__(self, model: Any, actor: MlpActor) -> None:
+        super().__init__(model)
+        self._actor, self._noises = actor, actor.noises(model.n_envs)
+
+    def is_current(self) -> bool:
+        return super().is_current() and self._actor.mlp.is_current()
+
+    def act(self, masks: np.ndarray | None) -> np.ndarray:
+        """Actions alone. ``complete`` supplies the rest for the whole rollout at once."""
+        return self._actor.act(self.model._last_obs, next(self._noises), masks)
+
+    def step(self, obs_tensor: Any, masks: np.ndarray | None) -> Step:
+        actions = self.act(masks)
+        return actions, th.from_numpy(self._actor.values(self.model._last_obs)), self._actor.log_probs(actions, masks)
+
+    def terminal_value(self, observation: Any, env: int) -> float:
+        return self._actor.values(as_batch(observation)).item()
+
+    def last_values(self) -> th.Tensor:
+        return th.from_numpy(self._actor.values(self.model._last_obs))
+
+    def complete(self, buffer: Any, stored: bool) -> None:
+        """Compute the values and log-probabilities of a full buffer.
+
+        Those already ``stored`` step by step are replaced where they differ by rounding alone. So a callback that
+        only watches leaves a seeded run exactly as it was, and one that edits the weights or the buffer is obeyed.
+        """
+        samples, mlp = Samples(self.policy, buffer), self._actor.mlp
+        network = MlpNetwork(mlp, samples)
+        with th.no_grad():
+            chunks = samples.chunks(network.chunk)
+            values = th.cat([network.critic(batch, {}).outputs for batch in chunks])
+            log_probs = th.cat([mlp.head.log_prob(network.outputs(b), samples.actions[b.rows]) for b in chunks])
+        for target, result in ((buffer.values, values), (buffer.log_probs, log_probs)):
+            array = result.numpy().reshape(target.shape)
+            np.copyto(target, array, where=np.abs(target - array) <= 1e-4 * np.abs(array).max() if stored else True)

@@ -1,0 +1,84 @@
+"""The fast path's side of collection and of ``predict``."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_trust.finite import all_finite
+from sb3_trust.mlp.view import Mlp
+from sb3_trust.policy.actions import env_actions
+
+_NOISE_BLOCK = 1 << 14
+"""About how many random numbers are drawn at a time. They come from torch's generator, which SB3 seeds."""
+
+
+class MlpActor:
+    def __init__(self, mlp: Mlp) -> None:
+        self.mlp = mlp
+        self._features, self._step, self._act = mlp.features, mlp.actor.step, mlp.head.act
+        self._shape, self._width = mlp.policy.action_space.shape, mlp.policy.action_net.out_features
+        self._to_env = env_actions(mlp.policy)
+        space = mlp.policy.observation_space
+        self._shapes = (
+            {key: part.shape for key, part in space.items()} if isinstance(space, spaces.Dict) else space.shape
+        )
+
+    def noises(self, n_envs: int) -> Iterator[np.ndarray]:
+        """Noise for one step after another."""
+        while True:
+            yield from self.mlp.head.noise(max(_NOISE_BLOCK // max(n_envs * self._width, 32), 1), n_envs, self._width)
+
+    def act(self, observations: Any, noise: np.ndarray | None, masks: np.ndarray | None) -> np.ndarray:
+        latent, last = self._step(self._features(observations))
+        actions = self._act(latent, last, noise, masks)
+        self._trace = latent, last
+        return actions if actions.shape[1:] == self._shape else actions.reshape(-1, *self._shape)
+
+    def log_probs(self, actions: np.ndarray, masks: np.ndarray | None) -> th.Tensor:
+        """Of the actions that ``act`` just returned."""
+        head, trace = self.mlp.head, [th.from_numpy(array) for array in self._trace]
+        with th.no_grad():
+            outputs = head.outputs(trace, None if masks is None else th.from_numpy(masks))
+            return head.log_prob(outputs, th.from_numpy(actions.reshape(len(actions), -1)))
+
+    def values(self, observations: Any) -> np.ndarray:
+        return self.mlp.critic.step(self._features(observations))[1]
+
+    def predict(self, observation: Any, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
+        """As the policy's ``predict``. Input that is not plainly right gives None, and is left to SB3 to judge."""
+        if isinstance(self._shapes, dict):
+            if not isinstance(observation, dict) or observation.keys() != self._shapes.keys():
+                return None
+            leading = {_leading(observation[key], shape) for key, shape in self._shapes.items()}
+        else:
+            leading = {_leading(observation, self._shapes)}
+        count = leading.pop()
+        if leading or count is None or not all_finite(observation):
+            return None
+        if not count:
+            observation = as_batch(observation)
+        noise = None if deterministic else self.mlp.head.noise(count or 1, self._width)
+        actions = self._to_env(self.act(observation, noise, masks))
+        if not all_finite(self._trace[1]):
+            return None
+        return actions if count else actions.squeeze(0)
+
+
+def as_batch(observation: Any) -> Any:
+    if isinstance(observation, dict):
+        return {key: np.asarray(value)[None] for key, value in observation.items()}
+    return np.asarray(observation)[None]
+
+
+def _leading(observation: Any, shape: Any) -> int | None:
+    """0 for one observation, the size of a batch of them, or None for anything else."""
+    if type(observation) is int or isinstance(observation, np.integer):
+        return 0 if shape == () else None
+    if type(observation) is not np.ndarray or observation.dtype.kind not in "fiub":
+        return None
+    if observation.shape == shape:
+        return 0
+    return len(observation) or None if observation.ndim and observation.shape[1:] == shape else None

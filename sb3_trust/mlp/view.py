@@ -1,0 +1,87 @@
+"""Recognises the policies that the fast path computes exactly. Anything else is left to the general path."""
+
+import operator
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
+from torch import nn
+
+from sb3_trust.mlp.features import encoder
+from sb3_trust.mlp.heads import head_of
+from sb3_trust.mlp.tower import Tower, activation_of
+from sb3_trust.stock import hook_tables, is_stock
+
+_METHODS = (
+    *("forward", "predict", "_predict", "predict_values", "get_distribution", "evaluate_actions"),
+    *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "unscale_action"),
+)
+
+
+class Mlp:
+    """A recognised policy: features, two towers and a head."""
+
+    def __init__(self, policy: Any, actor: Tower, critic: Tower, head: Any) -> None:
+        self.policy, self.actor, self.critic, self.head = policy, actor, critic, head
+        keys = list(getattr(policy.pi_features_extractor, "extractors", ()))
+        self.features = encoder(policy.observation_space, policy.normalize_images, keys)
+        modules = list(policy.modules())
+        self._hooks = [table for module in modules for table in hook_tables(module)[:4]] + hook_tables(policy)[4:]
+        self._tables = [table for module in modules for table in (module._modules, module._parameters) if table]
+        self._attributes = [vars(module) for module in modules]
+        self._parameters = list(policy.parameters())
+        self._members, self._stamp = self._read_members(), self._read_stamp()
+
+    def _read_members(self) -> list[Any]:
+        return [self.policy.action_dist, *[member for table in self._tables for member in table.values()]]
+
+    def _read_stamp(self) -> list[int]:
+        return [*map(th.Tensor.data_ptr, self._parameters), *map(len, self._attributes), *map(len, self._tables)]
+
+    def is_current(self) -> bool:
+        """False once a hook, method, layer or parameter has been added or replaced. Edits in place need no notice."""
+        return (
+            not any(self._hooks)
+            and self._read_stamp() == self._stamp
+            and all(map(operator.is_, self._read_members(), self._members))
+        )
+
+
+def recognize(policy: Any) -> Mlp | None:
+    if hasattr(policy, "lstm_actor") or not is_stock(policy, *_METHODS):
+        return None
+    parameters, modules = list(policy.parameters()), list(policy.modules())
+    if any(any(hook_tables(module)) or "forward" in vars(module) for module in modules):
+        return None
+    if not all(type(p) is nn.Parameter and p.is_cpu and p.dtype == th.float32 and not _hooked(p) for p in parameters):
+        return None
+    extractors = policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor
+    if not all(map(_only_flattens, extractors)) or type(policy.mlp_extractor) is not MlpExtractor:
+        return None
+    actor = _tower(policy.mlp_extractor.policy_net, policy.action_net)
+    critic = _tower(policy.mlp_extractor.value_net, policy.value_net)
+    head = head_of(policy)
+    if actor is None or critic is None or head is None:
+        return None
+    used = [*actor.parameters, *critic.parameters, *head.parameters]
+    tied = len(set(used)) < len(used)
+    return None if tied else Mlp(policy, actor, critic, head)
+
+
+def _hooked(parameter: th.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def _only_flattens(extractor: Any) -> bool:
+    if type(extractor) is CombinedExtractor:
+        return all(type(part) is nn.Flatten for part in extractor.extractors.values())
+    return type(extractor) is FlattenExtractor and type(extractor.flatten) is nn.Flatten
+
+
+def _tower(hidden: Any, last: nn.Module) -> Tower | None:
+    if type(hidden) is not nn.Sequential or len(hidden) % 2:
+        return None
+    modules: list[Any] = [*hidden, last]
+    layers, activations = modules[::2], [found for module in modules[1::2] if (found := activation_of(module))]
+    plain = all(type(layer) is nn.Linear and layer.bias is not None for layer in layers)
+    return Tower(layers, activations) if plain and len(activations) == len(layers) - 1 else None

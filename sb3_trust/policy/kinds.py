@@ -1,0 +1,55 @@
+"""The kinds of policy: plain, masked and recurrent. sb3-contrib is imported only for its own policies."""
+
+import importlib
+from typing import Any, NamedTuple
+
+from gymnasium import spaces
+
+from sb3_trust.extras import needs_extra
+from sb3_trust.policy.samples import Samples
+from sb3_trust.policy.sequences import Sequences
+from sb3_trust.stock import inherits
+
+NOT_BOTH = "Action masks and recurrence cannot be used together: choose a Maskable policy or an Lstm policy."
+
+_CONTRIB_POLICIES = {
+    "MaskableMlpPolicy": ("maskable", "MaskableActorCriticPolicy"),
+    "MaskableCnnPolicy": ("maskable", "MaskableActorCriticCnnPolicy"),
+    "MaskableMultiInputPolicy": ("maskable", "MaskableMultiInputActorCriticPolicy"),
+    "MlpLstmPolicy": ("recurrent", "RecurrentActorCriticPolicy"),
+    "CnnLstmPolicy": ("recurrent", "RecurrentActorCriticCnnPolicy"),
+    "MultiInputLstmPolicy": ("recurrent", "RecurrentMultiInputActorCriticPolicy"),
+}
+
+
+class Kind(NamedTuple):
+    samples: type[Samples]
+    package: str
+    prefix: str
+
+    def buffer_class(self, observation_space: spaces.Space) -> Any:
+        name = f"{self.prefix}{'Dict' if isinstance(observation_space, spaces.Dict) else ''}RolloutBuffer"
+        return getattr(importlib.import_module(f"{self.package}.buffers"), name)
+
+
+PLAIN = Kind(Samples, "stable_baselines3.common", "")
+MASKED = Kind(Samples, "sb3_contrib.common.maskable", "Maskable")
+RECURRENT = Kind(Sequences, "sb3_contrib.common.recurrent", "Recurrent")
+
+
+def kind_of(policy_class: type) -> Kind:
+    masked, recurrent = (inherits(policy_class, f"{name}ActorCriticPolicy") for name in ("Maskable", "Recurrent"))
+    if masked and recurrent:
+        raise ValueError(NOT_BOTH)
+    return MASKED if masked else RECURRENT if recurrent else PLAIN
+
+
+def contrib_policy(name: str, others: list[str]) -> Any:
+    """sb3-contrib's policy of this name. ``others`` are the names that were tried first."""
+    if name not in _CONTRIB_POLICIES:
+        if "Mask" in name and ("Lstm" in name or "Recurrent" in name):
+            raise ValueError(NOT_BOTH)
+        raise ValueError(f"Policy {name} unknown. Choose from {', '.join([*others, *_CONTRIB_POLICIES])}.")
+    package, class_name = _CONTRIB_POLICIES[name]
+    with needs_extra("contrib"):
+        return getattr(importlib.import_module(f"sb3_contrib.common.{package}.policies"), class_name)

@@ -1,0 +1,101 @@
+"""The local model behind a natural-gradient step: a linear objective and a quadratic KL."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_trust.policy.coordinates import Coordinates
+from sb3_trust.policy.families import Product
+from sb3_trust.policy.network import Pass, Push
+from sb3_trust.policy.parameters import Parts, Vector, require_finite_gradient, vector
+from sb3_trust.policy.region import TrustRegion
+from sb3_trust.policy.samples import Batch
+
+
+class _Linearized(NamedTuple):
+    forward: Pass
+    push: Push
+    fisher: Product
+
+
+class QuadraticModel:
+    """Valid until the actor moves. Vectors are flat, in double precision and in standard coordinates.
+
+    At the old policy the Hessian of the KL is JᵀHJ: J is the Jacobian of the network's outputs, and H the Hessian
+    of the KL in those outputs. That needs no second derivative of the network.
+    """
+
+    def __init__(self, region: TrustRegion, coordinates: Coordinates, sub_sampling_factor: int) -> None:
+        self._region = region
+        self._coordinates = coordinates.within(self._vector().parts)
+        self._sample = region.chunks
+        if sub_sampling_factor > 1:
+            self._sample = region.samples.subsample(region.network.chunk, sub_sampling_factor)
+        self._kept: tuple[Batch, _Linearized] | None = None
+        self.gradient = self._gradient()
+
+    def _vector(self, values: th.Tensor | None = None) -> Vector:
+        return vector(self._region.network.actor_parameters, self._region.samples.device, values)
+
+    def to_raw(self, direction: th.Tensor) -> Parts:
+        parts = self._vector(direction).parts
+        self._coordinates.to_raw(parts)
+        return parts
+
+    def _reduced(self, gradient: Vector) -> th.Tensor:
+        self._region.world.mean(gradient.flat)
+        self._coordinates.gradient_to_standard(gradient.parts)
+        return gradient.flat.double()
+
+    def _gradient(self) -> th.Tensor:
+        region, family, total = self._region, self._region.family, self._vector()
+        for batch in region.chunks:
+            forward = region.network.actor(batch)
+            outputs, actions = forward.outputs.double(), region.actions[batch.rows]
+            ratio = (family.log_prob(outputs, actions) - region.old_log_probs[batch.rows]).exp()
+            cotangent = family.score(outputs, actions) * (ratio * region.advantages[batch.rows])[:, None]
+            if region.ent_coef:
+                cotangent += region.ent_coef * family.entropy_gradient(outputs)
+            forward.pull(cotangent.div_(region.samples.size).float(), total.parts)
+        gradient = self._reduced(total)
+        require_finite_gradient(total, region.samples.policy, "policy objective")
+        return gradient
+
+    def _linearized(self, batch: Batch) -> _Linearized:
+        """The last one is kept, so a sample that fits one chunk is linearized once."""
+        if self._kept is None or self._kept[0] is not batch:
+            self._kept = None  # Free it before making the next.
+            forward, push = self._region.network.linearize(batch)
+            self._kept = batch, _Linearized(forward, push, self._region.family.fisher(forward.outputs.double()))
+        return self._kept[1]
+
+    def _through(self, batch: Batch, direction: Parts, into: Parts | None, weight: float) -> th.Tensor:
+        """Returns weight·vᵀJᵀHJv on one batch, and adds weight·JᵀHJv to ``into`` if there is one."""
+        forward, push, fisher = self._linearized(batch)
+        tangent = push(direction).double()
+        cotangent = fisher(tangent).mul_(weight)
+        if into is not None:
+            forward.pull(cotangent.float(), into)
+        return (tangent * cotangent).sum()
+
+    def fisher_product(self, direction: th.Tensor) -> th.Tensor:
+        """F·direction, on the subsample."""
+        raw, total = self.to_raw(direction), self._vector()
+        for batch in self._sample:
+            self._through(batch, raw, total.parts, 1 / _count(self._sample))
+        return self._reduced(total)
+
+    def curvature(self, direction: th.Tensor) -> float:
+        """directionᵀ·F·direction, on the whole rollout."""
+        length = float(direction.norm())
+        if not 0 < length < math.inf:
+            return 0.0
+        raw, region = self.to_raw(direction / length), self._region
+        terms = [self._through(batch, raw, None, 1 / region.samples.size) for batch in region.chunks]
+        return float(region.world.mean(th.stack(terms).sum())) * length * length
+
+
+def _count(batches: Iterable[Batch]) -> int:
+    return sum(len(batch.rows) for batch in batches)

@@ -1,0 +1,68 @@
+"""One update's view of the policy, and what every algorithm does before and after its own step."""
+
+import math
+from typing import Any
+
+from stable_baselines3.common.running_mean_std import RunningMeanStd
+
+from sb3_trust.policy import running_statistics
+from sb3_trust.policy.coordinates import Coordinates
+from sb3_trust.policy.descent import ValueLoss, descend
+from sb3_trust.policy.parameters import Origin
+from sb3_trust.policy.region import TrustRegion, moments
+from sb3_trust.policy.standardize import Standardization
+
+PREPARATION_SHARE = 0.25
+"""The share of the radius that rescaled initial weights and running statistics may use."""
+
+
+class Update:
+    def __init__(self, region: TrustRegion, target_kl: float) -> None:
+        self.region, self.target_kl = region, target_kl
+        self.coordinates, self.value_unit = Coordinates([]), 1.0
+        self._actor = Origin([*region.network.actor_parameters, *region.samples.policy.buffers()])
+
+    def standardize(self, statistics: dict[str, RunningMeanStd], untouched: bool) -> dict[str, RunningMeanStd]:
+        """Work in standard coordinates, starting ``untouched`` weights afresh in them. Returns the new statistics."""
+        standardization = Standardization(self.region, statistics)
+        self.coordinates, self.value_unit = standardization.coordinates, standardization.value_unit
+        if untouched:
+            standardization.restart_critic()
+            with self.region.confined(self.region.network.actor_parameters, PREPARATION_SHARE * self.target_kl):
+                standardization.restart_actor()
+        return standardization.statistics
+
+    def refresh_running_statistics(self) -> None:
+        running_statistics.refresh(self.region, PREPARATION_SHARE * self.target_kl)
+
+    def stay(self) -> None:
+        """Take no step: put the actor back exactly as it collected."""
+        self._actor.restore()
+        self.region.measure()
+
+    def fit_critic(self, epochs: int, batch_size: int, max_kl: float) -> float:
+        """Fit the parameters that are the critic's alone, and return the value loss.
+
+        The fit is measured like any move, since an actor can read the critic's weights behind a ``detach``.
+        """
+        parameters, loss = self.region.network.critic_parameters, ValueLoss(self.region, self.value_unit)
+        with self.region.confined(parameters, max_kl):
+            descend(self.region, self.coordinates, parameters, [loss], epochs, batch_size)
+        return loss.mean()
+
+    def report(self) -> dict[str, Any]:
+        """What every algorithm logs under ``train/``."""
+        samples, world, position = self.region.samples, self.region.world, self.region.position
+        variance, error = (moments(x, world)[1] for x in (samples.returns, samples.returns - samples.old_values))
+        return {
+            "target_kl": self.target_kl,
+            "kl_divergence_loss": position.kl,
+            "max_state_kl": position.max_kl,
+            "approx_kl": position.approx_kl,
+            "effective_sample_size": position.effective_samples,
+            "policy_objective": position.surrogate,
+            "policy_gradient_loss": -position.surrogate,
+            "entropy": position.entropy,
+            "entropy_loss": -position.entropy,
+            "explained_variance": 1 - error / variance if variance else math.nan,
+        }

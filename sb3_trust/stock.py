@@ -1,0 +1,34 @@
+"""Telling SB3's own code from a user's. Shortcuts are taken only around the former."""
+
+from typing import Any
+
+from torch import nn
+
+_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
+
+
+def is_stock(owner: object, *methods: str) -> bool:
+    """Whether all these methods are SB3's or sb3-contrib's, neither overridden nor patched."""
+    # __globals__ rather than __module__, which functools.wraps copies onto a wrapper.
+    return all(
+        getattr(getattr(owner, method), "__globals__", {}).get("__name__", "").startswith(_PACKAGES)
+        for method in methods
+    )
+
+
+def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """The live tables of every hook that a call to ``module`` would run."""
+    shared = nn.modules.module
+    return [
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        shared._global_forward_hooks,
+        shared._global_forward_pre_hooks,
+    ]
+
+
+def inherits(cls: type, name: str) -> bool:
+    """``issubclass`` by name, for classes of sb3-contrib, which the core does not import."""
+    return any(base.__name__ == name for base in cls.__mro__)

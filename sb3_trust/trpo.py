@@ -1,0 +1,36 @@
+"""Trust region policy optimization."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated
+
+from sb3_trust import arguments as rules
+from sb3_trust.npg import NaturalGradientAlgorithm
+from sb3_trust.optim import Search
+from sb3_trust.policy.parameters import Origin, Parts
+from sb3_trust.policy.region import Position
+from sb3_trust.policy.update import Update
+
+
+@rules.declared
+@dataclass(eq=False, repr=False)
+class TRPO(NaturalGradientAlgorithm):
+    """Trust region policy optimization (Schulman et al., 2015).
+
+    The natural-gradient step is scaled to the radius, and then shrunk until the objective improves and the measured
+    KL is at most ``target_kl``. If no trial passes, the policy stays as it was.
+    """
+
+    _: KW_ONLY
+    line_search_shrinking_factor: Annotated[
+        float, rules.OPEN_UNIT, "What a rejected step is multiplied by; 0.5 gives the paper's s, s/2, s/4."
+    ] = 0.8
+    line_search_max_iter: Annotated[int, rules.integer(1), "The most trial steps in one update."] = 20
+
+    def _max_kl(self, update: Update) -> float:
+        return update.target_kl
+
+    def _accept(self, update: Update, origin: Origin, step: Parts) -> Search:
+        def accepts(position: Position) -> bool:
+            return position.kl <= update.target_kl and position.objective > update.region.start.objective
+
+        return update.region.search(origin, step, accepts, self.line_search_shrinking_factor, self.line_search_max_iter)

@@ -1,0 +1,19 @@
+import pytest
+import torch as th
+from hypothesis import HealthCheck, settings
+
+from tests.support import ALGORITHMS
+
+th.set_num_threads(1)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(params=ALGORITHMS, ids=lambda cls: cls.__name__)
+def cls(request):
+    return request.param
+
+
+@pytest.fixture(params=[True, False], ids=["fast", "general"])
+def fast_path(request):
+    return request.param

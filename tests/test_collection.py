@@ -1,0 +1,249 @@
+"""The collector against the torch policy, and against SB3's contract with callbacks."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_masked
+from scipy import stats
+from stable_baselines3 import PPO
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+
+from sb3_trust import TRPO
+from tests.support import HEADS, OBSERVATIONS, Each, MaskedToy, Reference, Toy, collect, log, make, same, shake, weights
+
+SPACES = [(head, "vector") for head in HEADS] + [("discrete", observation) for observation in OBSERVATIONS]
+LOCALS = "obs_tensor actions values log_probs clipped_actions new_obs rewards dones infos n_steps env rollout_buffer"
+
+
+@pytest.mark.parametrize(("head", "observation"), SPACES)
+@pytest.mark.parametrize("watched", [False, True])
+def test_stored_values_and_log_probs_are_the_torch_policys(head, observation, watched):
+    model = collect(shake(make(TRPO, head, OBSERVATIONS[observation], n_envs=3)), Each() if watched else None)
+    assert model._fast_actor()
+    batch = next(model.rollout_buffer.get())
+    actions = batch.actions.flatten() if head == "discrete" else batch.actions
+    values, log_probs, _ = model.policy.evaluate_actions(batch.observations, actions)
+    th.testing.assert_close(batch.old_values, values.flatten(), atol=1e-5, rtol=1e-5)
+    th.testing.assert_close(batch.old_log_prob, log_probs, atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize("observation", OBSERVATIONS)
+def test_the_buffer_is_sb3s_when_the_policy_is_deterministic(observation, fast_path):
+    """Bootstraps on truncation alone, unclipped actions, episode starts and GAE, all at once."""
+    kwargs = {"n_envs": 2, "n_steps": 64, "gamma": 0.9, "gae_lambda": 0.9, "policy_kwargs": {"log_std_init": -20}}
+    ours = shake(make(TRPO, "box", OBSERVATIONS[observation], fast_path=fast_path, **kwargs), 1.0)
+    theirs = make(PPO, "box", OBSERVATIONS[observation], **kwargs)
+    ours.policy.action_net.bias.data[0] = 9
+    theirs.policy.load_state_dict(weights(ours))
+    for name in ("observations", "actions", "rewards", "episode_starts", "values", "advantages", "returns"):
+        got, expected = (getattr(collect(model).rollout_buffer, name) for model in (ours, theirs))
+        th.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_actions_follow_the_policys_distribution(head):
+    """Each action's randomized quantile under the torch policy must be uniform."""
+    sde = {"sde_sample_freq": 1} if "sde" in head else {}
+    model = collect(shake(make(TRPO, head, n_envs=4, n_steps=600, **sde), 0.4))
+    reference, rng = Reference(model), np.random.default_rng(0)
+    actions = reference.rows(model.rollout_buffer.actions).double()
+    with th.no_grad():
+        parts = reference()
+    if isinstance(parts[0], th.distributions.Normal):
+        quantiles = parts[0].cdf(actions.atanh() if model.policy.squash_output else actions).T
+    else:
+        probs = [part.probs for part in parts]
+        probs = [th.stack([1 - p, p], 1) for p in probs[0].T] if head == "multi_binary" else probs
+        quantiles = [
+            (p.cumsum(1) - p * th.tensor(rng.random(p.shape))).gather(1, chosen.long()[:, None]).flatten()
+            for p, chosen in zip(probs, actions.T, strict=True)
+        ]
+    assert min(stats.kstest(column, "uniform").pvalue for column in quantiles) > 1e-3
+    assert np.abs(np.corrcoef(np.array([*quantiles, quantiles[0].roll(1)])) - np.eye(len(quantiles) + 1)).max() < 0.08
+
+
+@pytest.mark.parametrize("head", ["box", "discrete", "sde"])
+def test_a_seed_gives_one_run_whoever_watches(cls, head, fast_path):
+    def run(seed, callback=None):
+        return weights(make(cls, head, seed=seed, n_envs=2, fast_path=fast_path).learn(256, callback))
+
+    assert same(run(0), run(0, Each()))
+    assert not same(run(0), run(1))
+
+
+@pytest.mark.parametrize(("head", "observation"), SPACES)
+def test_locals_have_sb3s_names_types_and_shapes(head, observation):
+    def outline(value):
+        if isinstance(value, dict):
+            return {key: outline(item) for key, item in value.items()}
+        return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
+
+    def seen_by(cls):
+        seen = []
+        names = [*LOCALS.split(), "n_rollout_steps"]
+
+        def note(callback):
+            position = callback.locals["n_steps"], callback.model.rollout_buffer.pos, callback.num_timesteps
+            seen.append(
+                (position, callback.locals["self"] is callback.model, [outline(callback.locals[n]) for n in names])
+            )
+
+        make(cls, head, OBSERVATIONS[observation], n_envs=2).learn(1, Each(note, note))
+        return seen
+
+    assert seen_by(TRPO) == seen_by(PPO)
+
+
+def test_callbacks_can_edit_rewards_and_read_the_buffer_mid_rollout(fast_path):
+    seen = []
+
+    def step(callback):
+        callback.locals["rewards"][:] = 7
+        buffer = callback.model.rollout_buffer
+        if seen:
+            assert (buffer.values[buffer.pos - 1, 0], buffer.log_probs[buffer.pos - 1, 0]) == seen[-1]
+        seen.append((callback.locals["values"].item(), callback.locals["log_probs"].item()))
+
+    model = collect(make(env=Toy(horizon=100), fast_path=fast_path), Each(step))
+    assert (model.rollout_buffer.rewards == 7).all()
+
+
+def in_place(policy):
+    policy.action_net.bias.data[2] = 50
+
+
+def new_data(policy):
+    policy.action_net.bias.data = th.tensor([0.0, 0, 50])
+
+
+def new_parameter(policy):
+    policy.action_net.bias = nn.Parameter(th.tensor([0.0, 0, 50]))
+
+
+def new_layer(policy):
+    policy.action_net = copy.deepcopy(policy.action_net)
+    in_place(policy)
+
+
+def new_hook(policy):
+    policy.action_net.register_forward_hook(lambda module, args, output: output + th.tensor([0, 0, 50]))
+
+
+@pytest.mark.parametrize("edit", [in_place, new_data, new_parameter, new_layer, new_hook])
+def test_changes_to_the_policy_act_at_once(edit):
+    model = collect(make(), Each(lambda callback: (callback.n_calls == 32 and edit(callback.model.policy)) or None))
+    buffer = model.rollout_buffer
+    assert (buffer.actions[32:] == 2).all()
+    assert buffer.log_probs[:32] == pytest.approx(-np.log(3), abs=0.1)
+    model = make()
+    for _ in range(2):
+        model.predict(np.zeros((50, 3)))
+    edit(model.policy)
+    assert (model.predict(np.zeros((50, 3)))[0] == 2).all()
+
+
+def test_train_takes_advantages_and_returns_from_the_buffer(cls):
+    def prefer_zero(callback):
+        buffer = callback.model.rollout_buffer
+        buffer.advantages[:] = buffer.actions[..., 0] == 0
+        buffer.returns[:] = -40
+
+    model = make(cls, learning_rate=0.02).learn(640, Each(rollout_end=prefer_zero))
+    assert model.policy.get_distribution(th.zeros(1, 3)).distribution.probs[0, 0] > 0.5
+    assert model.policy.predict_values(th.zeros(1, 3)).item() == pytest.approx(-40, abs=2)
+
+
+def test_an_overridden_forward_a_hook_and_a_custom_buffer_are_called():
+    calls = []
+
+    class Policy(ActorCriticPolicy):
+        def forward(self, obs, deterministic=False):
+            calls.append("forward")
+            return super().forward(obs, deterministic)
+
+    class Buffer(RolloutBuffer):
+        def add(self, *args):
+            calls.append("add")
+            super().add(*args)
+
+        def get(self, batch_size=None):
+            calls.append("get")
+            return super().get(batch_size)
+
+    hooked = make()
+    hooked.policy.register_forward_hook(lambda *_: calls.append("hook"))
+    models = [model.learn(64) for model in (make(policy=Policy), hooked, make(rollout_buffer_class=Buffer))]
+    assert [calls.count(name) for name in ("forward", "hook", "add", "get")] == [64, 64, 64, 1]
+    assert [log(model, "fast_path") for model in models] == [0, 0, 1]
+
+
+def test_a_callback_stops_training_at_once(fast_path):
+    model = make(fast_path=fast_path)
+    before = weights(model)
+    assert model.learn(1000, Each(lambda callback: callback.n_calls < 10)).num_timesteps == 10
+    assert same(weights(model), before)
+
+
+@pytest.mark.parametrize(("frequency", "expected"), [(-1, 1), (16, 5)])
+def test_gsde_noise_is_drawn_when_sb3_draws_it(frequency, expected, fast_path):
+    model = make(TRPO, "sde", sde_sample_freq=frequency, fast_path=fast_path)
+    draws, draw = [], model.policy.reset_noise
+    model.policy.reset_noise = lambda n_envs: draws.append(draw(n_envs))
+    collect(model)
+    assert len(draws) == expected
+
+
+@pytest.mark.parametrize(("head", "observation"), SPACES)
+def test_predict_is_the_policys(head, observation):
+    model = shake(make(TRPO, head, OBSERVATIONS[observation], n_envs=3), 1.0)
+    for inputs in (model.env.reset(), model.observation_space.sample()):
+        expected = model.policy.predict(inputs, deterministic=True)[0]
+        got = model.predict(inputs, deterministic=True)[0]
+        assert (type(got), got.dtype, got.shape) == (type(expected), expected.dtype, expected.shape)
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+    assert model.action_space.contains(model.predict(inputs)[0])
+
+
+@pytest.mark.parametrize("bad", [np.zeros(4), np.full(3, np.nan), (np.zeros(3), {})])
+def test_predict_keeps_sb3s_errors(bad):
+    with pytest.raises(ValueError):
+        make().learn(64).predict(bad)
+
+
+def test_flattened_images_are_scaled_as_in_sb3():
+    model = collect(make(observation=spaces.Box(0, 255, (1, 4, 4), np.uint8)))
+    batch = next(model.rollout_buffer.get())
+    th.testing.assert_close(batch.old_values, model.policy.predict_values(batch.observations).flatten())
+
+
+@pytest.mark.parametrize("head", ["discrete", "multi_discrete", "multi_binary"])
+def test_masked_actions_are_never_taken(cls, head, fast_path):
+    model = make(cls, head, policy="MaskableMlpPolicy", n_envs=2, fast_path=fast_path).learn(256)
+    assert log(model, "fast_path") == fast_path
+    batch = next(collect(model).rollout_buffer.get())
+    actions = batch.actions.flatten() if head == "discrete" else batch.actions
+    log_probs = model.policy.evaluate_actions(batch.observations, actions, batch.action_masks)[1]
+    th.testing.assert_close(batch.old_log_prob, log_probs)
+    for deterministic in (True, False):
+        evaluate_masked(model, Monitor(MaskedToy(action_space=HEADS[head][0])), deterministic=deterministic)
+
+
+def test_recurrent_collection_is_recurrent_ppos():
+    from sb3_contrib import RecurrentPPO
+
+    ours, theirs = (
+        make(cls, "box", policy="MlpLstmPolicy", n_envs=2, gamma=0.9, gae_lambda=0.9) for cls in (TRPO, RecurrentPPO)
+    )
+    theirs.policy.load_state_dict(weights(shake(ours)))
+    for model in (ours, theirs):
+        th.manual_seed(0)
+        collect(collect(model))
+    for name in ("actions", "rewards", "advantages", "hidden_states_pi", "cell_states_vf"):
+        th.testing.assert_close(getattr(ours.rollout_buffer, name), getattr(theirs.rollout_buffer, name))
+    assert ours.predict(np.zeros(3), None, np.ones(1))[1][0].shape == (1, 1, 3)
