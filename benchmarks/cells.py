@@ -1,0 +1,107 @@
+"""The cells of the speed matrix. Every algorithm runs at its defaults, but for what a cell sets."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from torch import nn
+
+from examples.action_masks import Market
+from examples.images import Catch
+from examples.memory import Corridor
+
+VECTOR = spaces.Box(-1, 1, (8,))
+
+
+class Replay(gym.Env):
+    """Shows 97 random observations in a loop: any spaces, at almost no cost."""
+
+    def __init__(self, observation_space=VECTOR, action_space=VECTOR):
+        self.observation_space, self.action_space, self.time = observation_space, action_space, 0
+        observation_space.seed(0)
+        self.observations = [observation_space.sample() for _ in range(97)]
+
+    def reset(self, *, seed=None, options=None):
+        return self.observations[0], {}
+
+    def step(self, action):
+        self.time += 1
+        return self.observations[self.time % 97], float(np.ravel(action)[0]), False, self.time % 200 == 0, {}
+
+
+class Extractor(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 64)
+        self.layers = nn.Sequential(nn.Linear(space.shape[0], 64), nn.LayerNorm(64), nn.GELU())
+
+    def forward(self, observations):
+        return self.layers(observations)
+
+
+class OwnCallback(BaseCallback):
+    def _on_step(self):
+        self.logger.record_mean("custom/value", self.locals["values"].mean().item())
+        return True
+
+
+class Cell(NamedTuple):
+    env: Any = "Pendulum-v1"
+    n_envs: int = 1
+    steps: int = 16_384
+    policy: str = "MlpPolicy"
+    kwargs: dict = {}  # noqa: RUF012
+    vec_env: Any = None
+    normalize: bool = False
+    callback: Callable = lambda make_env: None
+    threads: int | None = None
+    peers: tuple = ("contrib_trpo", "ppo")
+
+    def make_env(self):
+        env = make_vec_env(self.env, self.n_envs, seed=0, vec_env_cls=self.vec_env)
+        return VecNormalize(env) if self.normalize else env
+
+
+MIXED = spaces.Dict({"position": VECTOR, "mode": spaces.Discrete(5)})
+CELLS = {
+    "cartpole": Cell("CartPole-v1", steps=40_960),
+    "halfcheetah": Cell("HalfCheetah-v5", steps=40_960),
+    "pendulum": Cell(),
+    "one_thread": Cell(threads=1),
+    "8_envs": Cell(n_envs=8),
+    "64_envs": Cell(n_envs=64, steps=65_536, kwargs={"n_steps": 128}),
+    "subproc": Cell(n_envs=4, vec_env=SubprocVecEnv),
+    "vec_normalize": Cell(normalize=True),
+    "multi_discrete": Cell(lambda: Replay(action_space=spaces.MultiDiscrete([3, 5, 2, 4])), steps=8192),
+    "multi_binary": Cell(lambda: Replay(action_space=spaces.MultiBinary(6)), steps=8192),
+    "gsde": Cell(kwargs={"use_sde": True, "sde_sample_freq": 4}, steps=8192),
+    "discrete_obs": Cell(lambda: Replay(spaces.Discrete(500), spaces.Discrete(6)), steps=8192),
+    "dict_obs": Cell(lambda: Replay(MIXED), policy="MultiInputPolicy", steps=8192),
+    "relu_256": Cell(
+        "HalfCheetah-v5", kwargs={"policy_kwargs": {"net_arch": [256, 256], "activation_fn": nn.ReLU}}, steps=8192
+    ),
+    "humanoid": Cell("Humanoid-v5", steps=8192),
+    "own_callback": Cell(callback=lambda make_env: OwnCallback()),
+    "eval_callback": Cell(
+        callback=lambda make_env: EvalCallback(make_env(), n_eval_episodes=10, eval_freq=1024, verbose=0), steps=8192
+    ),
+    "rollout_256": Cell(kwargs={"n_steps": 256}, steps=8192),
+    "rollout_2048": Cell(kwargs={"n_steps": 2048}),
+    "rollout_65536": Cell(kwargs={"n_steps": 65_536}, steps=65_536),
+    "first_update": Cell(kwargs={"n_steps": 2048}, steps=2048),
+    "extractor": Cell(kwargs={"policy_kwargs": {"features_extractor_class": Extractor}}, steps=8192),
+    "cnn_36": Cell(Catch, policy="CnnPolicy", steps=4096),
+    "cnn_84": Cell(
+        lambda: Replay(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6)),
+        policy="CnnPolicy",
+        kwargs={"n_steps": 1024},
+        steps=1024,
+    ),
+    "masked": Cell(Market, policy="MaskableMlpPolicy", steps=8192, peers=("maskable_ppo",)),
+    "recurrent": Cell(Corridor, policy="MlpLstmPolicy", steps=4096, peers=("recurrent_ppo",)),
+}
