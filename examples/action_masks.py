@@ -37,6 +37,7 @@ class Market(gym.Env):
 
 if __name__ == "__main__":
     for policy in ("MlpPolicy", "MaskableMlpPolicy"):
-        model = TRPO(policy, Market(), seed=0).learn(50_000)
-        score, _ = evaluate_policy(model, Monitor(Market()), 100, use_masking=policy != "MlpPolicy")
+        masked = policy != "MlpPolicy"
+        model = TRPO(policy, Market(), seed=0).learn(50_000, use_masking=masked)
+        score, _ = evaluate_policy(model, Monitor(Market()), 100, use_masking=masked)
         print(f"{policy}: {score:.1f} of a possible 16.8")

@@ -11,9 +11,10 @@ from sb3_trust import arguments as rules
 from sb3_trust.arguments import Auto, current
 from sb3_trust.base import TrustRegionAlgorithm
 from sb3_trust.base.initial import has_images
-from sb3_trust.optim import Search, coefficient_factor, scale_within
+from sb3_trust.optim import coefficient_factor, scale_within
 from sb3_trust.policy.descent import Loss, PenalizedLoss, ValueLoss, descend
 from sb3_trust.policy.parameters import Origin
+from sb3_trust.policy.region import Move
 from sb3_trust.policy.update import Update
 
 KL_COEF_BOUNDS = (1e-3, 1e4)
@@ -85,8 +86,14 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             if getattr(self, name) is not None:
                 setattr(self, name, FloatSchedule(getattr(self, name)))
 
-    def _current_learning_rate(self) -> float:
-        return super()._current_learning_rate() * (self._learning_rate_factor if self.adapt_learning_rate else 1)
+    def _excluded_save_params(self) -> list[str]:
+        # PPO cannot load a clip_range of None, and our default restores it.
+        return super()._excluded_save_params() + ["clip_range"] * (self.clip_range is None)
+
+    def _update_learning_rate(self, optimizers: Any) -> None:
+        super()._update_learning_rate(optimizers)
+        for group in self.policy.optimizer.param_groups if self.adapt_learning_rate else ():
+            group["lr"] *= self._learning_rate_factor
 
     def train(self) -> None:
         """Update the actor and the critic from the rollout buffer."""
@@ -108,28 +115,28 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 self.batch_size,
                 self.max_grad_norm,
             )
-            search = self._limit(update, origin)
+            move = self._limit(update, origin)
 
             self._n_updates += self.n_epochs
             self._log_losses(update, policy_loss, value_loss, clips)
-            self._log(kl_coef=self.kl_coef, backtracks=search.backtracks)
+            self._log(kl_coef=self.kl_coef, backtracks=move.backtracks)
             if actor:
-                self._adapt(update)
-            else:
+                self._adapt(move.proposed_kl, update.target_kl)
+            if not (actor and move.fraction):
                 update.stay()
-                self._log(no_step_reason="zero gradient")
+                self._log(no_step_reason="every trial step rejected" if actor else "zero gradient")
 
-    def _limit(self, update: Update, origin: Origin) -> Search:
+    def _limit(self, update: Update, origin: Origin) -> Move:
         """Shorten a step that went too far. The critic keeps its fit, unless the actor reads its weights."""
         adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
         max_kl = self.max_kl_factor * update.target_kl if adapting and self.max_kl_factor < math.inf else math.inf
         region, step = update.region, origin.displacement()
         actor = set(region.network.actor_parameters)
-        search = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)
-        return search if search.fraction else region.limit(origin, step, max_kl)
+        move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)
+        return move if move.fraction or origin.displacement() else region.limit(origin, step, max_kl)
 
-    def _adapt(self, update: Update) -> None:
-        factor = coefficient_factor(update.region.proposed.kl, update.target_kl)
+    def _adapt(self, kl: float, target_kl: float) -> None:
+        factor = coefficient_factor(kl, target_kl)
         if self.adapt_kl_coef and self.kl_coef > 0:
             self.kl_coef = scale_within(self.kl_coef, factor, KL_COEF_BOUNDS)
         if self.adapt_learning_rate:

@@ -4,134 +4,18 @@ import math
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar
 
-import numpy as np
 import torch as th
-from gymnasium import spaces
 
 from sb3_trust import arguments as rules
 from sb3_trust.arguments import Auto
-from sb3_trust.base import TrustRegionAlgorithm
-from sb3_trust.base.initial import has_images
-from sb3_trust.optim import Search, coefficient_factor, conjugate_gradient, scale_within
+from sb3_trust.natural_gradient import NaturalGradientAlgorithm
+from sb3_trust.optim import coefficient_factor, scale_within
 from sb3_trust.policy.parameters import Origin, Parts
 from sb3_trust.policy.quadratic import QuadraticModel
+from sb3_trust.policy.region import Move
 from sb3_trust.policy.update import Update
 
 KL_COEF_BOUNDS = (1e-4, 1e6)
-AIM = 1 - 1e-4
-"""Steps aim just inside the radius, so that rounding does not decide on which side an exact model lands."""
-
-
-@dataclass(eq=False, repr=False)
-class NaturalGradientAlgorithm(TrustRegionAlgorithm):
-    """A step along F⁻¹g, and then a fit of the critic. Subclasses say how much of the step is accepted."""
-
-    _update_state: ClassVar[tuple[str, ...]] = (*TrustRegionAlgorithm._update_state, "_last_step")
-
-    _: KW_ONLY
-    cg_max_steps: Annotated[int, rules.integer(1), "The most iterations of conjugate gradient."] = 10
-    cg_damping: Annotated[
-        float | Auto,
-        rules.NON_NEGATIVE,
-        "Added to the diagonal of the Fisher matrix, which is summed over action dimensions. None is 0.3 for "
-        "a Box of two dimensions and 0.5 for more; it is 0.1 for other actions, and under `textbook`.",
-    ] = None
-    sub_sampling_factor: Annotated[
-        int | Auto,
-        rules.integer(1),
-        "Conjugate gradient uses one sample in this many; the gradient, the step's length and the KL use all. None "
-        "keeps about 2,048 samples, or fewer of large images.",
-    ] = None
-    n_critic_updates: Annotated[
-        int | Auto,
-        rules.integer(0),
-        "Epochs of the critic's fit on each rollout. None is 6, or 3 if the observations hold images; "
-        "it is 10 under `textbook`.",
-    ] = None
-    momentum: Annotated[
-        float | Auto,
-        rules.BELOW_ONE,
-        "How much of the last step is added to this one before it is scaled to the radius. None is 0.7, or 0 "
-        "under `textbook`.",
-    ] = None
-    damped_step: Annotated[
-        bool,
-        rules.BOOLEAN,
-        "Count the damping in the step's length, as sb3-contrib does. Steps then fall short of `target_kl`.",
-    ] = False
-
-    def __post_init__(self, _init_setup_model: bool) -> None:
-        self._last_step: np.ndarray | None = None
-        super().__post_init__(_init_setup_model)
-
-    def _defaults(self) -> dict[str, Any]:
-        shared = super()._defaults()
-        if self.textbook:
-            return shared | {"cg_damping": 0.1, "momentum": 0.0, "sub_sampling_factor": 1, "n_critic_updates": 10}
-        space = self.observation_space
-        joints = spaces.flatdim(self.action_space) if isinstance(self.action_space, spaces.Box) else 1
-        kept = min(max(2**22 // spaces.flatdim(space), 128), 512) if has_images(space) else 2048
-        return shared | {
-            "cg_damping": {1: 0.1, 2: 0.3}.get(joints, 0.5),
-            "momentum": 0.7,
-            "n_critic_updates": 3 if has_images(space) else 6,
-            "sub_sampling_factor": math.ceil((self.n_steps or shared["n_steps"]) * self.n_envs / kept),
-        }
-
-    def train(self) -> None:
-        """Update the actor and the critic from the rollout buffer."""
-        with self._update() as update:
-            self._improve_actor(update)
-            self._log(value_loss=update.fit_critic(self.n_critic_updates, self.batch_size, self._max_kl(update)))
-            self._n_updates += 1
-
-    def _improve_actor(self, update: Update) -> None:
-        region, search, gain_ratio = update.region, Search(0.0, 0), 0.0
-        model = QuadraticModel(region, update.coordinates, self.sub_sampling_factor)
-        solution = conjugate_gradient(model.fisher_product, model.gradient, self.cg_damping, self.cg_max_steps)
-        step = self._step(update, model, solution.x)
-        if step is not None:
-            before = region.position.objective
-            search = self._accept(update, Origin(region.network.actor_parameters), model.to_raw(step))
-        if step is not None and search.fraction:
-            step *= search.fraction
-            gain_ratio = (region.position.objective - before) / float(model.gradient @ step)
-            self._last_step = step.float().cpu().numpy() if self.momentum else None
-        else:
-            self._last_step = None
-            update.stay()
-            self._log(no_step_reason=_why_no_step(update, model, step))
-        self._log(cg_steps=solution.steps, cg_residual=solution.residual, gain_ratio=gain_ratio)
-        self._log(backtracks=search.backtracks, is_line_search_success=float(search.fraction > 0))
-
-    def _step(self, update: Update, model: QuadraticModel, direction: th.Tensor) -> th.Tensor | None:
-        """s = x·sqrt(2δ / xᵀFx), where δ is what is left of the radius; None if there is no such step."""
-        radius = AIM * update.target_kl - update.region.position.kl
-
-        def to_radius(x: th.Tensor) -> th.Tensor | None:
-            curvature = model.curvature(x) + (self.cg_damping * float(x @ x) if self.damped_step else 0)
-            return x * math.sqrt(2 * radius / curvature) if 0 < curvature < math.inf and radius > 0 else None
-
-        step, last = to_radius(direction), self._last_step
-        if step is None or not self.momentum or last is None or last.shape != step.shape:
-            return step
-        carried = step + self.momentum * th.as_tensor(last).to(step)
-        return to_radius(carried) if float(model.gradient @ carried) > 0 else step
-
-    def _max_kl(self, update: Update) -> float:
-        """The KL that a whole update may not exceed."""
-        raise NotImplementedError
-
-    def _accept(self, update: Update, origin: Origin, step: Parts) -> Search:
-        raise NotImplementedError
-
-
-def _why_no_step(update: Update, model: QuadraticModel, step: th.Tensor | None) -> str:
-    if not model.gradient.any():
-        return "zero gradient"
-    if not update.target_kl:
-        return "zero radius"
-    return "no positive curvature" if step is None else "every trial step rejected"
 
 
 @rules.declared
@@ -169,9 +53,9 @@ class NPG(NaturalGradientAlgorithm):
         unlimited = self.step_rule == "fixed" or self.max_kl_factor == math.inf
         return math.inf if unlimited else self.max_kl_factor * update.target_kl
 
-    def _accept(self, update: Update, origin: Origin, step: Parts) -> Search:
-        search = update.region.limit(origin, step, self._max_kl(update))
+    def _accept(self, update: Update, origin: Origin, step: Parts) -> Move:
+        move = update.region.limit(origin, step, self._max_kl(update))
         if self.step_rule == "adaptive":
-            factor = coefficient_factor(update.region.proposed.kl, update.target_kl)
+            factor = coefficient_factor(move.proposed_kl, update.target_kl)
             self.kl_coef = scale_within(self.kl_coef, factor, KL_COEF_BOUNDS)
-        return search
+        return move

@@ -11,22 +11,17 @@ def is_stock(owner: object, *methods: str) -> bool:
     """Whether all these methods are SB3's or sb3-contrib's, neither overridden nor patched."""
     # __globals__ rather than __module__, which functools.wraps copies onto a wrapper.
     return all(
-        getattr(getattr(owner, method), "__globals__", {}).get("__name__", "").startswith(_PACKAGES)
+        getattr(getattr(owner, method, None), "__globals__", {}).get("__name__", "").startswith(_PACKAGES)
         for method in methods
     )
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
-    """The live tables of every hook that a call to ``module`` would run."""
-    shared = nn.modules.module
-    return [
-        module._forward_hooks,
-        module._forward_pre_hooks,
-        module._backward_hooks,
-        module._backward_pre_hooks,
-        shared._global_forward_hooks,
-        shared._global_forward_pre_hooks,
-    ]
+    """The live tables of a module's own hooks."""
+    return [module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks]
+
+
+GLOBAL_HOOK_TABLES = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
 
 
 def inherits(cls: type, name: str) -> bool:

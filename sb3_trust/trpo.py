@@ -4,10 +4,9 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Annotated
 
 from sb3_trust import arguments as rules
-from sb3_trust.npg import NaturalGradientAlgorithm
-from sb3_trust.optim import Search
+from sb3_trust.natural_gradient import NaturalGradientAlgorithm
 from sb3_trust.policy.parameters import Origin, Parts
-from sb3_trust.policy.region import Position
+from sb3_trust.policy.region import Move, Position
 from sb3_trust.policy.update import Update
 
 
@@ -29,7 +28,7 @@ class TRPO(NaturalGradientAlgorithm):
     def _max_kl(self, update: Update) -> float:
         return update.target_kl
 
-    def _accept(self, update: Update, origin: Origin, step: Parts) -> Search:
+    def _accept(self, update: Update, origin: Origin, step: Parts) -> Move:
         def accepts(position: Position) -> bool:
             return position.kl <= update.target_kl and position.objective > update.region.start.objective
 

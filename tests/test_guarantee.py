@@ -1,6 +1,7 @@
 """The KL that is logged is the KL that was taken, and TRPO's is within the radius."""
 
 import copy
+import itertools
 import math
 
 import numpy as np
@@ -195,6 +196,65 @@ def test_the_actor_is_whatever_the_distribution_depends_on(cls):
 
 def test_a_critic_that_moves_the_policy_is_confined(cls):
     check(shake(make(cls, policy=ReadsTheCritic, learning_rate=0.1)))
+
+
+def test_a_distribution_that_cannot_be_seen_is_refused(cls):
+    class Local(ActorCriticPolicy):
+        def evaluate_actions(self, obs, actions):
+            distribution = th.distributions.Categorical(logits=4 * self.get_distribution(obs).distribution.logits)
+            return self.predict_values(obs), distribution.log_prob(actions), distribution.entropy()
+
+    with pytest.raises(ValueError, match="get_distribution"):
+        make(cls, policy=Local).learn(64)
+
+
+class Unusual(nn.Module):
+    """State of every kind that PPO tolerates."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.register_buffer("graph", th.eye(width).to_sparse())
+        self.register_buffer("expanded", th.ones(1).expand(width))
+        self.register_buffer("late", None)
+        self.shift, self.phase = 0.0, nn.Parameter(th.ones(width, dtype=th.complex64))
+
+    def forward(self, x):
+        if self.training:
+            self.late, self.shift = x.detach().mean(0), 5.0
+        x = th.sparse.mm(self.graph, x.T).T * self.expanded + self.shift + (0 if self.late is None else self.late)
+        return (x * self.phase).real
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda i, w: [nn.Linear(i, w), Unusual(w)],
+        lambda i, w: [nn.LazyLinear(w)],
+        lambda i, w: [th.jit.script(nn.Sequential(nn.Linear(i, w), nn.BatchNorm1d(w)))],
+        lambda i, w: [nn.Linear(i, w), Apply(nn.functional.dropout)],
+    ],
+    ids=["state", "lazy", "scripted", "noisy"],
+)
+def test_unusual_layers_train_within_the_radius(layers):
+    model = make(TRPO, policy_kwargs={"features_extractor_class": extractor(layers), "ortho_init": False}).learn(128)
+    assert 0.2 < log(model, "kl_divergence_loss") / log(model, "target_kl") <= 1
+
+
+def test_a_layer_that_drifts_in_eval_mode_is_refused():
+    calls = itertools.count()
+    layers = extractor(lambda i, w: [nn.Linear(i, w), Apply(lambda x: x + 10 * math.sin(next(calls)))])
+    model = shake(make(TRPO, policy_kwargs={"features_extractor_class": layers}, target_kl=1e-7), 1.0)
+    with pytest.raises(ValueError, match="changes from call to call"):
+        model.learn(64)
+
+
+def test_a_backbone_that_stays_in_eval_mode_keeps_its_statistics(cls):
+    class Frozen(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model = make(cls, policy_kwargs={"features_extractor_class": extractor(lambda i, w: [Frozen(i), nn.Linear(i, w)])})
+    assert not model.learn(64).policy.features_extractor.layers[1].running_mean.any()
 
 
 def test_a_custom_distribution(cls):

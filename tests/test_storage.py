@@ -2,6 +2,7 @@
 
 import json
 import pathlib
+import pickle
 import subprocess
 import sys
 import zipfile
@@ -14,7 +15,7 @@ from gymnasium import spaces
 from stable_baselines3 import A2C, PPO
 
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
-from sb3_trust.base import storage
+from sb3_trust.base import zips
 from tests.support import Toy, collect, extractor, log, make, measured_update, same, shake, weights
 
 FIXTURES = pathlib.Path(__file__).parent / "fixtures"
@@ -52,7 +53,7 @@ def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     model = make()
     model.save(tmp_path / "model")
     assert json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))["sb3_trust_format"] == 1
-    monkeypatch.setattr(storage, "FORMAT", 2)
+    monkeypatch.setattr(zips, "FORMAT", 2)
     model.save(tmp_path / "model")
     monkeypatch.undo()
     with pytest.raises(ValueError, match="format version 2"):
@@ -127,6 +128,33 @@ def test_a_policy_saved_alone_keeps_both_extractors(tmp_path):
     model = TRPO("CnnPolicy", Toy(spaces.Box(0, 255, (1, 36, 36), np.uint8)))
     model.policy.save(tmp_path / "policy")
     assert same(model.policy_class.load(tmp_path / "policy").state_dict(), weights(model))
+
+
+def test_a_shared_extractor_takes_the_actors_weights():
+    apart, shared = make(policy_kwargs=OWN_CRITIC), make(policy_kwargs=OWN_CRITIC | {"share_features_extractor": True})
+    with pytest.warns(UserWarning, match="takes the actor's"):
+        shared.set_parameters(apart.get_parameters())
+    assert same(shared.policy.features_extractor.state_dict(), apart.policy.pi_features_extractor.state_dict())
+
+
+def test_a_zip_whose_schedule_overshot_loads(tmp_path):
+    make(sb3_contrib.TRPO, learning_rate=lambda progress: 1e-3 * progress, batch_size=64).learn(100).save(
+        tmp_path / "m"
+    )
+    assert TRPO.load(tmp_path / "m").lr_schedule(1) == 1e-3
+
+
+def test_defaults_are_chosen_again_for_other_environments(tmp_path):
+    make(n_steps=None, momentum=0.7).save(tmp_path / "model")
+    loaded = TRPO.load(tmp_path / "model", make(n_envs=8).env)
+    assert (loaded.n_steps, TRPO.load(tmp_path / "model", loaded.env, n_steps=1024).n_steps) == (128, 1024)
+    loaded = TRPO.load(tmp_path / "model", textbook=True)
+    assert (loaded.standardize, loaded.momentum) == (False, 0.7)
+
+
+def test_a_trained_model_can_be_pickled(cls):
+    model = cls("MlpPolicy", Toy(), n_steps=64).learn(64)
+    assert same(weights(pickle.loads(pickle.dumps(model)).learn(0)), weights(model))
 
 
 def test_load_compares_policy_kwargs_with_what_the_user_passed(tmp_path):

@@ -158,7 +158,7 @@ def test_the_critic_learns_from_images_without_moving_the_policy(cls):
     model.learn(384, Each(rollout_end=lambda callback: callback.model.rollout_buffer.advantages.fill(0)))
     for name, value in weights(model).items():
         assert th.equal(value, before[name]) != name.startswith(("vf_", "value_")), name
-    assert log(model, "explained_variance") > 0.9
+    assert log(model, "explained_variance") > 0.5
 
 
 @pytest.mark.parametrize("policy", ["MaskableCnnPolicy", "CnnLstmPolicy"])

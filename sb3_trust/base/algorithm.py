@@ -7,11 +7,9 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.callbacks import BaseCallback, CallbackList
 from stable_baselines3.common.type_aliases import MaybeCallback
-from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_trust.arguments import ArgumentError, current
@@ -22,14 +20,17 @@ from sb3_trust.distributed.team import Team, TeamProgressBar
 from sb3_trust.mlp import MlpActor, MlpNetwork, recognize
 from sb3_trust.policy.actions import MaskChecker
 from sb3_trust.policy.families import unvalidated
-from sb3_trust.policy.kinds import MASKED, kind_of
+from sb3_trust.policy.kinds import MASKED, check_masking, kind_of
 from sb3_trust.policy.network import AutogradNetwork
-from sb3_trust.policy.parameters import Origin
+from sb3_trust.policy.parameters import Origin, state_tensors
 from sb3_trust.policy.region import TrustRegion
 from sb3_trust.policy.samples import check_buffer
 from sb3_trust.policy.update import Update
+from sb3_trust.tuning import tuning
 
 Self = TypeVar("Self", bound="TrustRegionAlgorithm")
+
+_TRANSIENT = ("_actor", "_world", "_team", "_team_env", "_use_masking")
 
 
 class TrustRegionAlgorithm(Storable):
@@ -48,7 +49,10 @@ class TrustRegionAlgorithm(Storable):
         super().__post_init__(_init_setup_model)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_actor", "_world", "_team", "_team_env", "_use_masking"]
+        return [*super()._excluded_save_params(), *_TRANSIENT]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
     def _fast_actor(self, recheck: bool = True) -> MlpActor | None:
         """The one place where the fast path is chosen."""
@@ -105,6 +109,8 @@ class TrustRegionAlgorithm(Storable):
     def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ArgumentError("The model has no environment: pass `env` to load(), or call set_env().")
+        if self._use_masking:
+            check_masking(kind_of(self.policy_class), self.env)
         self._world = join(self.device) if self.distributed else World()
         self._team = Team(self, self._world, self.env is not self._team_env) if self._world.size > 1 else None
         self._team_env = self.env
@@ -139,16 +145,12 @@ class TrustRegionAlgorithm(Storable):
         if self.textbook:
             return 0.01
         # By updates made, not by progress, so that it does not matter how a run is divided into calls to learn().
-        start = 0.025 if isinstance(self.action_space, spaces.Box) else 0.015
-        return start / min(1 + self._n_rollouts / 200, 10)
-
-    def _current_learning_rate(self) -> float:
-        return self.lr_schedule(self._current_progress_remaining)
+        return tuning(self.action_space).target_kl / min(1 + self._n_rollouts / 200, 10)
 
     @contextlib.contextmanager
     def _all_or_nothing(self) -> Iterator[None]:
         """Any exception, Ctrl-C included, puts the weights, the optimizer and our own state back."""
-        weights, optimizer = Origin([*self.policy.parameters(), *self.policy.buffers()]), self.policy.optimizer
+        weights, optimizer = Origin(state_tensors(self.policy)), self.policy.optimizer
         moments = {
             parameter: {key: x.clone() if th.is_tensor(x) else copy.deepcopy(x) for key, x in state.items()}
             for parameter, state in optimizer.state.items()
@@ -175,15 +177,16 @@ class TrustRegionAlgorithm(Storable):
             check_buffer(self.rollout_buffer)
         self.policy.set_training_mode(False)
         with self._all_or_nothing(), th.no_grad(), unvalidated():
-            learning_rate = self._current_learning_rate()
-            update_learning_rate(self.policy.optimizer, learning_rate)
+            self._update_learning_rate(self.policy.optimizer)
+            learning_rate = float(self.policy.optimizer.param_groups[0]["lr"])
             samples, actor = kind_of(self.policy_class).samples(self.policy, self.rollout_buffer), self._fast_actor()
             network = MlpNetwork(actor.mlp, samples) if actor else AutogradNetwork(samples, self._world)
             region = TrustRegion(samples, network, self._world, self.normalize_advantage, self.ent_coef)
             update = Update(region, self._current_target_kl())
             if self.standardize:
                 self._statistics = update.standardize(self._statistics, self._untouched() and learning_rate > 0)
-            update.refresh_running_statistics()
+            if actor is None:
+                update.refresh_running_statistics()
             yield update
             self._n_rollouts += 1
             self._log(**update.report(), learning_rate=learning_rate, fast_path=int(actor is not None))

@@ -1,6 +1,5 @@
 """The arguments that the three algorithms share, and the policy and buffer that are built from them."""
 
-import os
 from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -20,7 +19,7 @@ from sb3_trust import arguments as rules
 from sb3_trust.arguments import ArgumentError, Auto, check_arguments, warn
 from sb3_trust.base import initial
 from sb3_trust.base.spaces import ACTION_SPACES, check_spaces
-from sb3_trust.distributed import launched
+from sb3_trust.distributed import select_gpu
 from sb3_trust.policy.kinds import MASKED, RECURRENT, contrib_policy, kind_of
 from sb3_trust.policy.parameters import Origin
 
@@ -73,8 +72,8 @@ class Configured(OnPolicyAlgorithm):
     target_kl: Annotated[
         float | Schedule | None,
         rules.or_schedule(rules.POSITIVE),
-        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.025 "
-        "for Box actions and 0.015 for others, and narrows as updates accumulate; under `textbook` it stays at 0.01.",
+        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.015 "
+        "to 0.03, by the action space, and narrows as updates accumulate; under `textbook` it stays at 0.01.",
     ] = None
     ent_coef: Annotated[float, rules.FINITE, "The weight of the entropy bonus in the objective."] = 0.0
     normalize_advantage: Annotated[
@@ -115,6 +114,7 @@ class Configured(OnPolicyAlgorithm):
 
     def __post_init__(self, _init_setup_model: bool) -> None:
         self._current_progress_remaining = 1.0
+        self._chosen: dict[str, Any] = {}
         check_arguments(self)
         given = vars(self)
         OnPolicyAlgorithm.__init__(
@@ -156,6 +156,7 @@ class Configured(OnPolicyAlgorithm):
         for name, value in self._defaults().items():
             if getattr(self, name) is None:
                 setattr(self, name, value)
+                self._chosen = self._chosen | {name: value}
 
     def _check_rollout(self) -> None:
         size = self.n_steps * self.n_envs
@@ -169,12 +170,13 @@ class Configured(OnPolicyAlgorithm):
 
     def _setup_model(self) -> None:
         loading = vars(self).pop("_loading", False)
+        self._current_progress_remaining = max(self._current_progress_remaining, 0.0)  # Other zips hold an overshoot.
         self._check_arguments()
         check_spaces(self.observation_space, self.action_space)
         if self.env is not None:
             self._check_rollout()
-        if self.device == th.device("cuda") and self.distributed and launched():
-            th.cuda.set_device(int(os.environ.get("LOCAL_RANK", th.cuda.current_device())))
+        if self.distributed:
+            select_gpu(self.device)
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
         self._build_policy(new=not loading)
@@ -225,7 +227,7 @@ class Configured(OnPolicyAlgorithm):
         )
 
     def _weights(self) -> list[th.Tensor]:
-        return [parameter for name, parameter in self.policy.named_parameters() if name != "log_std"]
+        return [p for name, p in self.policy.named_parameters() if name != "log_std" and not th.nn.parameter.is_lazy(p)]
 
     def _mark_untouched(self, untouched: bool) -> None:
         self._initial_weights = Origin(self._weights()) if untouched else None

@@ -7,8 +7,8 @@ import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_trust.arguments import without_foreign
-from sb3_trust.base import storage
+from sb3_trust.arguments import arguments, warn, without_foreign
+from sb3_trust.base import zips
 from sb3_trust.base.configured import Configured
 
 Self = TypeVar("Self", bound="Storable")
@@ -16,16 +16,12 @@ Self = TypeVar("Self", bound="Storable")
 
 class Storable(Configured):
     def _excluded_save_params(self) -> list[str]:
-        # Other packages cannot take None for some of these, and our defaults restore it.
-        unset = [name for name in ("clip_range",) if getattr(self, name, None) is None]
-        return [*super()._excluded_save_params(), "_initial_weights", *unset]
+        return [*super()._excluded_save_params(), "_initial_weights"]
 
-    def save(
-        self, path: storage.Path, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None
-    ) -> None:
+    def save(self, path: zips.Path, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does. The file is replaced in one step, so a failed save leaves the earlier one whole."""
-        self.sb3_trust_format, write = storage.FORMAT, super().save
-        storage.write_whole(path, lambda target: write(target, exclude, include))
+        self.sb3_trust_format, self._argument_names, write = zips.FORMAT, list(arguments(type(self))), super().save
+        zips.write_zip(path, lambda target: write(target, exclude, include))
 
     def set_parameters(
         self, load_path_or_dict: Any, exact_match: bool = True, device: th.device | str = "auto"
@@ -36,16 +32,18 @@ class Storable(Configured):
             params = load_from_zip_file(params, device=device, load_data=False)[1]
         optimizer = self.policy.optimizer
         if "policy.optimizer" in params and (
-            vars(self).pop("_warm_start", False) or not storage.fits(params["policy.optimizer"], optimizer)
+            vars(self).pop("_warm_start", False) or not zips.optimizer_fits(params["policy.optimizer"], optimizer)
         ):
             params = params | {"policy.optimizer": optimizer.state_dict() | {"state": {}}}
+        if "policy" in params and getattr(self.policy, "share_features_extractor", False):
+            params = params | {"policy": _with_actors_extractor(params["policy"])}
         super().set_parameters(params, exact_match, device)
         self._mark_untouched(False)
 
     @classmethod
     def load(
         cls: type[Self],
-        path: storage.Path,
+        path: zips.Path,
         env: GymEnv | None = None,
         device: th.device | str = "auto",
         custom_objects: dict[str, Any] | None = None,
@@ -54,7 +52,7 @@ class Storable(Configured):
         **kwargs: Any,
     ) -> Self:
         """Load as SB3 does: a zip of ours, of sb3-contrib's TRPO, or, as a warm start, of PPO, A2C and their kin."""
-        saved = storage.Saved(path, custom_objects)
+        saved = zips.Saved(path, custom_objects)
         changes, kwargs = saved.changes(cls), without_foreign(cls, kwargs)
         if "policy_kwargs" in changes:
             custom_objects = (custom_objects or {}) | {"policy_kwargs": changes.pop("policy_kwargs")}
@@ -62,8 +60,21 @@ class Storable(Configured):
             # We may have added it to what the user passed.
             shared = {"share_features_extractor": stored["share_features_extractor"]}
             kwargs["policy_kwargs"] = shared | kwargs["policy_kwargs"]
-        overrides = changes | kwargs | {"_loading": True}
+        stale = saved.stale_defaults(None if env is None else getattr(env, "num_envs", 1), kwargs.get("textbook"))
+        overrides = stale | changes | kwargs | {"_loading": True}
         model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **overrides)
         for name in saved.leftovers(cls):
             vars(model).pop(name, None)
         return model
+
+
+def _with_actors_extractor(state: dict[str, Any]) -> dict[str, Any]:
+    """For a policy with one extractor: loaded as it is, the critic's would overwrite the actor's."""
+    twins: dict[str, Any] = {
+        name: state.get(f"pi{name[2:]}") for name in state if name.startswith("vf_features_extractor.")
+    }
+    twins = {name: x for name, x in twins.items() if isinstance(x, th.Tensor) and not x.is_sparse}
+    if all(th.equal(state[name], twin) for name, twin in twins.items()):
+        return state
+    warn("These weights have a features extractor for the critic too. This policy shares one, and takes the actor's.")
+    return state | twins

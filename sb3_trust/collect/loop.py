@@ -8,18 +8,20 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
+from torch.nn.parameter import is_lazy
 
 from sb3_trust.collect.agents import Agent, FastAgent, RecurrentAgent
 from sb3_trust.collect.callbacks import is_empty, may_watch
 from sb3_trust.finite import all_finite, require_finite
 from sb3_trust.policy.actions import MaskChecker, env_actions
-from sb3_trust.policy.kinds import MASKED, NOT_BOTH, RECURRENT, kind_of
+from sb3_trust.policy.kinds import MASKED, RECURRENT, kind_of
 
 
 def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
     """Fill the buffer and compute its advantages. Returns False at once if a callback says stop."""
     assert model._last_obs is not None, "No previous observation was provided"
-    check_masks = _mask_checker(model, env)
+    kind = kind_of(model.policy_class)
+    check_masks = MaskChecker(model.action_space) if kind is MASKED and model._use_masking else None
     model.policy.set_training_mode(False)
     rollout_buffer.reset()
     if model.use_sde:
@@ -27,7 +29,7 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
     callback.on_rollout_start()
 
     agent, to_env = _agent(model), env_actions(model.policy)
-    own_buffer = type(rollout_buffer) is kind_of(model.policy_class).buffer_class(model.observation_space)
+    own_buffer = type(rollout_buffer) is kind.buffer_class(model.observation_space)
     own_buffer = own_buffer and "add" not in vars(rollout_buffer) and rollout_buffer.buffer_size == n_rollout_steps
     # With nobody to see them, values and log-probabilities wait for one batch at the end.
     lean = agent if isinstance(agent, FastAgent) and own_buffer and not may_watch(callback) else None
@@ -92,25 +94,11 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
 
 def _agent(model: Any) -> Agent:
     for name, parameter in model.policy.named_parameters():
-        if not math.isfinite(parameter.detach().abs().sum()):
+        if not is_lazy(parameter) and not math.isfinite(parameter.detach().abs().sum()):
             raise ValueError(f"The policy cannot act: its parameter {name} is not finite.")
     if actor := model._fast_actor():
         return FastAgent(model, actor)
     return RecurrentAgent(model) if kind_of(model.policy_class) is RECURRENT else Agent(model)
-
-
-def _mask_checker(model: Any, env: VecEnv) -> MaskChecker | None:
-    kind = kind_of(model.policy_class)
-    if model._use_masking and kind is RECURRENT and env.has_attr("action_masks"):
-        raise ValueError(f"{NOT_BOTH} To ignore this environment's masks, call learn(..., use_masking=False).")
-    if not model._use_masking or kind is not MASKED:
-        return None
-    if not env.has_attr("action_masks"):
-        raise ValueError(
-            "Environment does not support action masking: a Maskable policy needs an action_masks() method. "
-            "Add one, or wrap the environment in sb3_contrib's ActionMasker."
-        )
-    return MaskChecker(model.action_space)
 
 
 def _bootstrap(model: Any, agent: Agent, rewards: np.ndarray, dones: np.ndarray, infos: Any, step: int) -> None:

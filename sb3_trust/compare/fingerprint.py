@@ -1,6 +1,5 @@
 """Describes settings so that equal ones match in any process, and different ones do not."""
 
-import contextlib
 import functools
 import hashlib
 import inspect
@@ -73,8 +72,11 @@ def _describe_code(value: Any, inner: Any) -> str:
             key: item for key, item in vars(value).items() if inspect.isfunction(item) or not key.startswith("_")
         }
         return f"{name}#{digest(inner([value.__bases__, members]))}"
-    read: dict[str, Any] = {}
-    with contextlib.suppress(ValueError):  # A closure's cell can still be empty.
-        variables = inspect.getclosurevars(value)
-        read = {**variables.nonlocals, **({} if library else variables.globals)}
-    return f"{name}#{digest(inner([value.__code__, value.__defaults__, value.__kwdefaults__, read]))}"
+    cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
+    read = {key: value.__globals__[key] for key in _names(value.__code__) & value.__globals__.keys() if not library}
+    return f"{name}#{digest(inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells, read]))}"
+
+
+def _names(code: types.CodeType) -> set[str]:
+    """The global and attribute names in a function, and in those nested inside it."""
+    return set(code.co_names).union(*(_names(nested) for nested in code.co_consts if inspect.iscode(nested)))

@@ -1,5 +1,6 @@
 """One measured training run."""
 
+import importlib
 import time
 from typing import Any, NamedTuple
 
@@ -9,6 +10,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
+
+from sb3_trust.stock import inherits
 
 FORMAT = 1
 BINS = 100
@@ -96,4 +99,7 @@ class Run(NamedTuple):
     def _evaluate(self, model: Any) -> float:
         if self.normalize:
             model.get_vec_normalize_env().training = False
-        return float(np.mean(evaluate_policy(model, model.env, self.eval_episodes, return_episode_rewards=True)[0]))
+        evaluate: Any = evaluate_policy
+        if inherits(type(model.policy), "MaskableActorCriticPolicy"):
+            evaluate = importlib.import_module("sb3_contrib.common.maskable.evaluation").evaluate_policy
+        return float(np.mean(evaluate(model, model.env, self.eval_episodes, return_episode_rewards=True)[0]))

@@ -9,7 +9,7 @@ import threading
 
 import torch as th
 
-from sb3_trust.base.storage import write_whole
+from sb3_trust.files import write_whole
 
 
 def _exit_with_parent(channel: int) -> None:

@@ -9,6 +9,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 
 from sb3_trust.collect.callbacks import walk
 from sb3_trust.distributed.world import World
+from sb3_trust.policy.parameters import state_tensors
 
 
 class Team:
@@ -31,7 +32,7 @@ class Team:
                 "All ranks must have the same n_steps, number of environments and policy. "
                 "For independent runs under torchrun, pass distributed=False."
             )
-        world.broadcast([*model.policy.parameters(), *model.policy.buffers()])
+        world.broadcast(state_tensors(model.policy))
         vars(model).update(first["state"])
         model._mark_untouched(first["untouched"])
         model.policy.optimizer.load_state_dict(first["optimizer"])

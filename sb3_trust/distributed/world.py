@@ -24,6 +24,7 @@ class World:
         return tensor
 
     def max(self, tensor: th.Tensor) -> th.Tensor:
+        """The same for the largest value."""
         return tensor
 
     def gather(self, item: T) -> list[T]:
@@ -85,6 +86,12 @@ def launched() -> bool:
     opted_out = os.environ.get("SB3_TRUST_DISTRIBUTED") == "0"
     several = int(os.environ.get("WORLD_SIZE", 1)) > 1 and {"RANK", "MASTER_ADDR"} <= os.environ.keys()
     return not opted_out and (several or (dist.is_available() and dist.is_initialized()))
+
+
+def select_gpu(device: th.device) -> None:
+    """Make a plain "cuda" mean this rank's own GPU."""
+    if device == th.device("cuda") and launched():
+        th.cuda.set_device(int(os.environ.get("LOCAL_RANK", th.cuda.current_device())))
 
 
 def join(device: th.device) -> World:

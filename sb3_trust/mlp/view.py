@@ -10,7 +10,7 @@ from torch import nn
 from sb3_trust.mlp.features import encoder
 from sb3_trust.mlp.heads import head_of
 from sb3_trust.mlp.tower import Tower, activation_of
-from sb3_trust.stock import hook_tables, is_stock
+from sb3_trust.stock import GLOBAL_HOOK_TABLES, hook_tables, is_stock
 
 _METHODS = (
     *("forward", "predict", "_predict", "predict_values", "get_distribution", "evaluate_actions"),
@@ -26,7 +26,7 @@ class Mlp:
         keys = list(getattr(policy.pi_features_extractor, "extractors", ()))
         self.features = encoder(policy.observation_space, policy.normalize_images, keys)
         modules = list(policy.modules())
-        self._hooks = [table for module in modules for table in hook_tables(module)[:4]] + hook_tables(policy)[4:]
+        self._hooks = [table for module in modules for table in hook_tables(module)] + GLOBAL_HOOK_TABLES
         self._tables = [table for module in modules for table in (module._modules, module._parameters) if table]
         self._attributes = [vars(module) for module in modules]
         self._parameters = list(policy.parameters())
@@ -49,6 +49,10 @@ class Mlp:
 
 def recognize(policy: Any) -> Mlp | None:
     if hasattr(policy, "lstm_actor") or not is_stock(policy, *_METHODS):
+        return None
+    if not is_stock(policy.action_dist, "proba_distribution", "get_actions", "sample", "mode", "log_prob"):
+        return None
+    if not is_stock(policy.mlp_extractor, "forward_actor", "forward_critic") or any(GLOBAL_HOOK_TABLES):
         return None
     parameters, modules = list(policy.parameters()), list(policy.modules())
     if any(any(hook_tables(module)) or "forward" in vars(module) for module in modules):

@@ -31,7 +31,7 @@ class Reader(NamedTuple):
         weight.addr_(bias, self.mean, alpha=-1).div_(self.scale)
 
 
-class Head(NamedTuple):
+class Writer(NamedTuple):
     """The same for a layer whose outputs have units."""
 
     weight: th.Tensor
@@ -51,7 +51,7 @@ class Head(NamedTuple):
 
 
 class Coordinates:
-    def __init__(self, changes: list[Reader | Head]) -> None:
+    def __init__(self, changes: list[Reader | Writer]) -> None:
         self.changes = changes
 
     def within(self, parts: Parts) -> "Coordinates":

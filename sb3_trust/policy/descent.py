@@ -99,7 +99,7 @@ def descend(
     """Step ``parameters``, and no others, down the sum of ``losses``. The optimizer sees standard coordinates."""
     samples, policy = region.samples, region.samples.policy
     gradient = vector(parameters, samples.device)
-    values = {parameter: parameter.data for parameter in parameters}
+    values = {parameter: parameter for parameter in parameters}
     # A round trip through the coordinates rounds the weights, which a learning rate of 0 should leave exact.
     coordinates = coordinates.within(values if any(group["lr"] for group in policy.optimizer.param_groups) else {})
     policy.optimizer.zero_grad()
@@ -118,10 +118,12 @@ def descend(
             if norm > max_grad_norm:
                 gradient.flat.mul_(max_grad_norm / norm)
             for parameter, part in gradient.parts.items():
-                parameter.grad = part if part.dtype == parameter.dtype else part.to(parameter.dtype)
+                # A fused optimizer reads the gradient in its parameter's memory layout.
+                alike = part.dtype == parameter.dtype and parameter.is_contiguous()
+                parameter.grad = part if alike else th.empty_like(parameter).copy_(part)
             coordinates.to_standard(values)
             policy.optimizer.step()
             coordinates.to_raw(values)
     policy.optimizer.zero_grad()
-    if not all(math.isfinite(value.sum()) for value in values.values()):
+    if not all(math.isfinite(value.sum().abs()) for value in values.values()):
         raise ValueError("The optimizer made the weights non-finite, so the update was undone. Lower learning_rate.")

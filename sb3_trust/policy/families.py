@@ -196,6 +196,8 @@ class Custom(Family):
     def __init__(self, distribution: Distribution) -> None:
         self._template = copy.copy(distribution)
         self._shapes = [value.shape[1:] for value in self._values(distribution)]
+        if any(map(_has_learned_transform, _parts(distribution))):
+            raise ValueError("The policy's TransformedDistribution has transforms that learn, so it has no exact KL.")
         for core in map(_core, _parts(distribution)):
             try:
                 td.kl_divergence(core, core)
@@ -289,6 +291,13 @@ def _is_wrapper(part: Any) -> bool:
 
 def _core(part: Any) -> Any:
     return _core(part.base_dist) if _is_wrapper(part) else part
+
+
+def _has_learned_transform(part: Any) -> bool:
+    if not _is_wrapper(part):
+        return False
+    values = [value for transform in getattr(part, "transforms", ()) for value in vars(transform).values()]
+    return any(getattr(value, "requires_grad", False) for value in values) or _has_learned_transform(part.base_dist)
 
 
 def _parameter_names(core: Any) -> list[str]:

@@ -4,7 +4,9 @@ import importlib
 from typing import Any, NamedTuple
 
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from sb3_trust.arguments import warn
 from sb3_trust.extras import needs_extra
 from sb3_trust.policy.samples import Samples
 from sb3_trust.policy.sequences import Sequences
@@ -42,6 +44,22 @@ def kind_of(policy_class: type) -> Kind:
     if masked and recurrent:
         raise ValueError(NOT_BOTH)
     return MASKED if masked else RECURRENT if recurrent else PLAIN
+
+
+def check_masking(kind: Kind, env: VecEnv) -> None:
+    """The policy and the environment should agree on whether there are action masks."""
+    if kind is MASKED:
+        if not env.has_attr("action_masks"):
+            raise ValueError(
+                "Environment does not support action masking: a Maskable policy needs an action_masks() method. "
+                "Add one, or wrap the environment in sb3_contrib's ActionMasker."
+            )
+    # Other VecEnvs often answer for any attribute, or for none.
+    elif isinstance(env.unwrapped, DummyVecEnv | SubprocVecEnv) and env.has_attr("action_masks"):
+        advice = "To ignore this environment's masks, call learn(..., use_masking=False)."
+        if kind is RECURRENT:
+            raise ValueError(f"{NOT_BOTH} {advice}")
+        warn(f"The environment has action masks, which only a policy such as MaskableMlpPolicy obeys. {advice}")
 
 
 def contrib_policy(name: str, others: list[str]) -> Any:

@@ -1,9 +1,10 @@
 """What an update needs from a policy's network, and the implementation that serves every policy: autograd."""
 
 import contextlib
+import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch as th
 from torch import nn
@@ -11,13 +12,14 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sb3_trust.distributed import World
 from sb3_trust.policy.families import Family, family_of
-from sb3_trust.policy.parameters import Origin, Parts
-from sb3_trust.policy.samples import Batch, Samples
+from sb3_trust.policy.parameters import Origin, Parts, state_tensors
+from sb3_trust.policy.samples import Batch, Samples, same_noise
 
-CHUNK_BYTES = 32 << 20
+CHUNK_BYTES = 24 << 20
 """What one chunk may keep for its backward pass. An update's peak is a few times this."""
 MAX_CHUNK = 4096
 
+T = TypeVar("T")
 Pull = Callable[[th.Tensor, Parts], None]
 """``pull(c, into)`` adds Jᵀc to ``into``, where J is the Jacobian of a pass's outputs in the parameters."""
 Push = Callable[[Parts], th.Tensor]
@@ -71,7 +73,9 @@ class AutogradNetwork:
         self._samples = samples
         self._trainable: list[th.Tensor] = [p for p in samples.policy.parameters() if p.requires_grad]
         self._recurrent = any(isinstance(module, nn.RNNBase) for module in samples.policy.modules())
-        self.family = family_of(samples.distribution(samples.spread(2)))
+        self._seed = zlib.crc32(samples.returns.cpu().numpy().tobytes())
+        samples.check_distribution(samples.spread(16))
+        self.family = family_of(self._record(samples.distribution, samples.spread(2)))
         self.chunk = chunk_size(self._bytes_per_sample())
         self._probe = samples.spread(min(self.chunk, 64))
         in_actor, in_critic = world.max(th.tensor([self._reached(self._outputs), self._reached(self._values)])).tolist()
@@ -81,18 +85,18 @@ class AutogradNetwork:
         ]
 
     def _outputs(self, batch: Batch) -> th.Tensor:
-        return batch.unpadded(self.family.outputs(self._samples.distribution(batch)))
+        with same_noise(self._seed + int(batch.inputs.flat[0])):
+            return batch.unpadded(self.family.outputs(self._samples.distribution(batch)))
 
     def _values(self, batch: Batch) -> th.Tensor:
         return batch.unpadded(self._samples.values(batch).reshape(-1, 1))
 
     def _bytes_per_sample(self) -> float:
-        weights = {tensor.untyped_storage().data_ptr() for tensor in self._samples.policy.state_dict().values()}
+        weights = {tensor.untyped_storage().data_ptr() for tensor in state_tensors(self._samples.policy)}
         batch, kept = self._samples.spread(8), {}
 
         def note(tensor: th.Tensor) -> th.Tensor:
-            storage = tensor.untyped_storage()
-            if storage.data_ptr() not in weights:
+            if tensor.layout == th.strided and (storage := tensor.untyped_storage()).data_ptr() not in weights:
                 kept[storage.data_ptr()] = storage
             return tensor.detach()
 
@@ -111,7 +115,7 @@ class AutogradNetwork:
         reached = self._backward(outputs, th.ones_like(outputs))
         return [int(parameter in reached) for parameter in self._trainable]
 
-    def _record(self, function: Callable[[Batch], th.Tensor], batch: Batch) -> th.Tensor:
+    def _record(self, function: Callable[[Batch], T], batch: Batch) -> T:
         with th.enable_grad(), contextlib.ExitStack() as stack:
             if self._recurrent:  # cuDNN's RNNs have no backward pass in eval mode.
                 stack.enter_context(_setting(th.backends.cudnn, "enabled", False))
@@ -190,7 +194,7 @@ class AutogradNetwork:
             pulled = {parameter: th.zeros_like(parameter) for parameter in self.actor_parameters}
             forward.pull(u, pulled)
             # Test ⟨u, Jv⟩ = ⟨Jᵀu, v⟩ with a v in which every tensor counts about equally.
-            squares = {parameter: float(part.square().sum()) for parameter, part in pulled.items()}
+            squares = {parameter: float(part.norm() ** 2) for parameter, part in pulled.items()}
             floor = 1e-8 * max(squares.values()) + 1e-30
             pushed = push({parameter: part / (squares[parameter] + floor) for parameter, part in pulled.items()})
         except RuntimeError:
@@ -199,7 +203,7 @@ class AutogradNetwork:
 
     def _central_difference(self, batch: Batch, direction: Parts) -> th.Tensor:
         origin = Origin(direction)
-        size, length = (sum(float(x.square().sum()) for x in xs.values()) ** 0.5 for xs in (origin.values, direction))
+        size, length = (sum(float(x.norm() ** 2) for x in xs.values()) ** 0.5 for xs in (origin.values, direction))
         epsilon = 1e-3 * max(size, 1.0) / max(length, 1e-30)
         ends = []
         for fraction in (epsilon, -epsilon):

@@ -17,9 +17,25 @@ class Vector(NamedTuple):
 
 def vector(parameters: list[th.Tensor], device: th.device, values: th.Tensor | None = None) -> Vector:
     """A single-precision vector over ``parameters``: a copy of ``values``, or zeros."""
-    sizes = [parameter.numel() for parameter in parameters]
-    flat = th.zeros(sum(sizes), device=device) if values is None else values.to(device, th.float32, copy=True)
-    return Vector(flat, {p: part.view(p.shape) for p, part in zip(parameters, flat.split(sizes), strict=True)})
+    offsets, size = [], 0
+    for parameter in parameters:  # A complex number takes two entries, from an even one.
+        offsets.append(size + size % 2 * parameter.is_complex())
+        size = offsets[-1] + parameter.numel() * (1 + parameter.is_complex())
+    flat = th.zeros(size, device=device) if values is None else values.to(device, th.float32, copy=True)
+
+    def part(p: th.Tensor, start: int) -> th.Tensor:
+        if p.is_complex():
+            return th.view_as_complex(flat[start : start + 2 * p.numel()].view(*p.shape, 2))
+        return flat[start : start + p.numel()].view(p.shape)
+
+    return Vector(flat, {p: part(p, start) for p, start in zip(parameters, offsets, strict=True)})
+
+
+def state_tensors(module: th.nn.Module) -> list[th.Tensor]:
+    """The parameters and buffers that can be written in place: not those that are sparse, expanded or still lazy."""
+    tensors = (tensor for tensor in (*module.parameters(), *module.buffers()) if not th.nn.parameter.is_lazy(tensor))
+    dense = (tensor for tensor in tensors if tensor.layout == th.strided)
+    return [x for x in dense if all(stride or size == 1 for stride, size in zip(x.stride(), x.shape, strict=True))]
 
 
 def require_finite_gradient(gradient: Vector, policy: th.nn.Module, of: str) -> None:
@@ -43,7 +59,7 @@ class Origin:
         return {
             tensor: tensor.detach() - value
             for tensor, value in self.values.items()
-            if tensor.is_floating_point() and not th.equal(tensor, value)
+            if (tensor.is_floating_point() or tensor.is_complex()) and not th.equal(tensor, value)
         }
 
     def move(self, step: Parts, fraction: float) -> None:
@@ -51,6 +67,6 @@ class Origin:
         for tensor, change in step.items():
             tensor.data.copy_(self.values[tensor].add(change, alpha=fraction) if fraction else self.values[tensor])
 
-    def restore(self, tensors: Iterable[th.Tensor] | None = None) -> None:
-        for tensor in self.values if tensors is None else tensors:
-            tensor.data.copy_(self.values[tensor])
+    def restore(self) -> None:
+        for tensor, value in self.values.items():
+            tensor.data.copy_(value)

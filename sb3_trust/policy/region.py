@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch as th
 
 from sb3_trust.distributed import World
-from sb3_trust.optim import Search, backtrack
+from sb3_trust.optim import backtrack
 from sb3_trust.policy.network import Network
 from sb3_trust.policy.parameters import Origin, Parts
 from sb3_trust.policy.samples import Samples
@@ -27,6 +27,14 @@ class Position(NamedTuple):
     entropy: float
     effective_samples: float
     """mean(r)² / mean(r²): the share of the samples that still counts."""
+
+
+class Move(NamedTuple):
+    fraction: float = 0.0
+    """The share of the step that was taken."""
+    backtracks: int = 0
+    proposed_kl: float = 0.0
+    """The KL of the whole step."""
 
 
 def moments(values: th.Tensor, world: World) -> tuple[float, float]:
@@ -91,23 +99,28 @@ class TrustRegion:
 
     def search(
         self, origin: Origin, step: Parts, accepts: Callable[[Position], bool], factor: float, max_trials: int
-    ) -> Search:
-        """Go to the first acceptable point of ``origin + factorᵏ·step``, or else back to ``origin``."""
+    ) -> Move:
+        """Go to the first acceptable point of ``origin + factorᵏ·step``, or else back to where we last measured."""
+        before, kls = self.position.kl * (1 + 1e-6) + 1e-12, []
 
         def trial(fraction: float) -> bool:
             origin.move(step, fraction)
-            position = self.measure()
-            if fraction == 1:
-                self.proposed = position
-            return math.isfinite(position.kl) and accepts(position)
+            kls.append(self.measure().kl)
+            return math.isfinite(self.position.kl) and accepts(self.position)
 
         search = backtrack(trial, factor, max_trials)
         if not search.fraction:
-            origin.restore()
-            self.measure()
-        return search
+            origin.move(step, 0)
+            if not self.measure().kl <= before:  # Something outside the step moved the policy too.
+                origin.restore()
+                if not self.measure().kl <= before:
+                    raise ValueError(
+                        "The policy's distribution changes from call to call in eval mode, with the same weights, "
+                        "so no step can be checked. Look for a layer that updates its state outside training mode."
+                    )
+        return Move(*search, proposed_kl=kls[0])
 
-    def limit(self, origin: Origin, step: Parts, max_kl: float) -> Search:
+    def limit(self, origin: Origin, step: Parts, max_kl: float) -> Move:
         """Take as much of ``step`` as keeps the KL finite and at most ``max_kl``."""
         return self.search(origin, step, lambda position: position.kl <= max_kl, factor=0.8, max_trials=40)
 

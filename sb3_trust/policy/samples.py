@@ -1,5 +1,6 @@
 """A full rollout buffer as flat samples, cut into batches on which the policy can be called."""
 
+import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -14,6 +15,8 @@ from sb3_trust.finite import require_finite
 from sb3_trust.stock import is_stock
 
 Observations = np.ndarray | dict[str, np.ndarray]
+
+_FIELDS = ("observations", "actions", "advantages", "returns", "action_masks")
 
 
 class Batch(NamedTuple):
@@ -32,6 +35,17 @@ def map_observations(function: Any, observations: Any) -> Any:
     if isinstance(observations, dict):
         return {key: function(value) for key, value in observations.items()}
     return function(observations)
+
+
+@contextlib.contextmanager
+def same_noise(seed: int) -> Iterator[None]:
+    """A layer that stays random in eval mode draws the same numbers again, so that two policies can be compared."""
+    state = th.get_rng_state()
+    th.default_generator.manual_seed(seed)
+    try:
+        yield
+    finally:
+        th.set_rng_state(state)
 
 
 def check_buffer(buffer: RolloutBuffer) -> None:
@@ -67,14 +81,13 @@ class Samples:
     def _read(self, buffer: RolloutBuffer) -> dict[str, Any]:
         if not is_stock(buffer, "get", "_get_samples"):
             return self._read_custom(buffer)
-        names = ["observations", "actions", "values", "advantages", "returns", "action_masks"]
         # A call to get() leaves the arrays flattened, one environment after another.
         leading = 1 if buffer.generator_ready else 2
         fields = {
             name: map_observations(
                 lambda array: array.reshape(self.size, *array.shape[leading:]), getattr(buffer, name)
             )
-            for name in names
+            for name in ("values", *_FIELDS)
             if hasattr(buffer, name)
         }
         return fields | {"old_values": fields["values"]}
@@ -82,7 +95,8 @@ class Samples:
     def _read_custom(self, buffer: RolloutBuffer) -> dict[str, Any]:
         fields = next(buffer.get(None))._asdict()
         self.size = len(fields["actions"])
-        return {name: map_observations(lambda tensor: tensor.cpu().numpy(), value) for name, value in fields.items()}
+        used = fields.keys() & {"old_values", *_FIELDS}
+        return {name: map_observations(lambda tensor: tensor.cpu().numpy(), fields[name]) for name in used}
 
     def observations(self, batch: Batch) -> Observations:
         return map_observations(lambda array: array.take(batch.inputs.ravel(), axis=0), self._observations)
@@ -98,19 +112,36 @@ class Samples:
     def _mask_argument(self, batch: Batch) -> dict[str, Any]:
         return {} if self._masks is None else {"action_masks": self.masks(batch)}
 
-    def evaluate_actions(self, batch: Batch) -> tuple[th.Tensor, th.Tensor]:
-        """The policy's own values and log-probabilities."""
+    def _actions(self, batch: Batch) -> th.Tensor:
         actions = self.actions[batch.rows].float()
-        if self.policy.action_space.shape == ():
-            actions = actions.long().flatten()
-        return self.policy.evaluate_actions(self.tensors(batch), actions, **self._mask_argument(batch))[:2]
+        return actions.long().flatten() if self.policy.action_space.shape == () else actions
+
+    def _own_log_probs(self, batch: Batch) -> th.Tensor:
+        return self.policy.evaluate_actions(self.tensors(batch), self._actions(batch), **self._mask_argument(batch))[1]
 
     def distribution(self, batch: Batch) -> Distribution:
-        if is_stock(self.policy, "get_distribution") and not is_stock(self.policy, "evaluate_actions"):
+        inherited = is_stock(self.policy, "get_distribution") or not hasattr(self.policy, "get_distribution")
+        if inherited and not is_stock(self.policy, "evaluate_actions"):
             # Written for PPO, which never calls get_distribution: the inherited one may not be what acts.
-            self.evaluate_actions(batch)
+            self._own_log_probs(batch)
             return self.policy.action_dist
         return self.policy.get_distribution(self.tensors(batch), **self._mask_argument(batch))
+
+    def check_distribution(self, batch: Batch) -> None:
+        """A KL of any distribution but the one that scores the actions would be false."""
+        if is_stock(self.policy, "evaluate_actions") and is_stock(self.policy, "get_distribution"):
+            return
+        with same_noise(0):
+            expected = self._own_log_probs(batch).flatten()
+        try:
+            with same_noise(0):
+                found = self.distribution(batch).log_prob(self._actions(batch)).flatten()
+            th.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+        except (AssertionError, AttributeError, RuntimeError) as error:
+            raise ValueError(
+                f"{type(self.policy).__name__}.evaluate_actions does not use the distribution that the policy exposes, "
+                "so its KL cannot be measured. Give the policy a get_distribution(obs) that returns the one it acts by."
+            ) from error
 
     def values(self, batch: Batch) -> th.Tensor:
         return self.policy.predict_values(self.tensors(batch))

@@ -37,7 +37,8 @@ class Sequences(Samples):
             self._next[episode[:-1]] = episode[1:]
         self._buffer = buffer
         self._carried: dict[int, States] = {}
-        self._cuts: set[int] = set()
+        self._cuts: dict[int, int] = {}
+        """From the first row of each piece that ``chunks`` cut off an episode, to the length of the piece before it."""
 
     def _stored(self, network: str, first: np.ndarray) -> States:
         """The LSTM state with which each of these rows was collected, as (layer, sequence, unit)."""
@@ -62,9 +63,12 @@ class Sequences(Samples):
                 states[0][:, position], states[1][:, position] = self._carried[row]
         distribution, (hidden, cell) = self._call(self.policy.get_distribution, batch, states)
         following = int(self._next[batch.inputs[0, -1]])
-        if following in self._cuts and batch.inputs.shape == (1, self._chunk):
+        if batch.inputs.shape == (1, self._cuts.get(following)):
             self._carried[following] = hidden[:, 0].detach(), cell[:, 0].detach()
         return distribution
+
+    def check_distribution(self, batch: Batch) -> None:
+        """RecurrentPPO's ``predict`` goes through ``get_distribution``, so a recurrent policy keeps that true."""
 
     def values(self, batch: Batch) -> th.Tensor:
         return self._call(self.policy.predict_values, batch, self._stored("vf", batch.inputs[:, 0]))
@@ -103,8 +107,7 @@ class Sequences(Samples):
         return self._pad([max(self._episodes, key=len)[:count]])
 
     def chunks(self, chunk: int) -> list[Batch]:
-        self._chunk = chunk
-        self._cuts = {row for episode in self._episodes for row in episode[chunk::chunk].tolist()}
+        self._cuts = {row: chunk for episode in self._episodes for row in episode[chunk::chunk].tolist()}
         return self._pack(self._pieces(chunk), chunk)
 
     def subsample(self, chunk: int, factor: int) -> list[Batch]:

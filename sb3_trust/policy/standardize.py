@@ -11,13 +11,13 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.torch_layers import MlpExtractor
 from torch import nn
 
-from sb3_trust.policy.coordinates import Coordinates, Head, Reader
+from sb3_trust.policy.coordinates import Coordinates, Reader, Writer
 from sb3_trust.policy.families import Gaussian
 from sb3_trust.policy.region import TrustRegion
 from sb3_trust.stock import is_stock
+from sb3_trust.tuning import tuning
 
-ACTOR_HEADROOM, CRITIC_HEADROOM = 7.0, 3.5
-"""How many times wider than in the first rollout the initial weights expect a feature to become."""
+CRITIC_HEADROOM = 3.5
 
 Layer = tuple[th.Tensor, th.Tensor]
 
@@ -31,7 +31,7 @@ class Standardization:
         self._returns = self._track("returns", [region.samples.returns[:, None].double().cpu().numpy()])
         unit = self._tensor(_usable(np.sqrt(self._returns.var), self._returns.mean))
         self.value_unit = float(unit)
-        self._value_heads = [Head(*layer, unit) for layer in _linear(getattr(policy, "value_net", None))]
+        self._value_heads = [Writer(*layer, unit) for layer in _linear(getattr(policy, "value_net", None))]
         self._readers: list[Reader] = []
         if layers := _input_layers(policy):
             mean, scale = self._feature_units()
@@ -69,14 +69,14 @@ class Standardization:
         scale = _usable(np.sqrt(np.maximum(features.var, tails)), features.mean)
         return self._tensor(features.mean), self._tensor(scale)
 
-    def _action_heads(self) -> list[Head]:
+    def _action_heads(self) -> list[Writer]:
         """A Gaussian's mean is measured in units of two standard deviations."""
         region = self._region
         if not isinstance(region.family, Gaussian):
             return []
         unit = 2 * region.world.mean(region.old.chunk(2, dim=1)[1].mean(0)).exp().float()
         layers = _linear(getattr(region.samples.policy, "action_net", None))
-        return [Head(weight, bias, unit) for weight, bias in layers if bias.shape == unit.shape]
+        return [Writer(weight, bias, unit) for weight, bias in layers if bias.shape == unit.shape]
 
     def restart_critic(self) -> None:
         """Read the critic's random initial weights as standard coordinates."""
@@ -88,7 +88,8 @@ class Standardization:
 
     def restart_actor(self) -> None:
         """The same for the actor. This moves the policy, a little: its head starts near zero."""
-        self._restart([*self._roomy_readers(ACTOR_HEADROOM)], self._region.network.actor_parameters)
+        headroom = tuning(self._region.samples.policy.action_space).headroom
+        self._restart([*self._roomy_readers(headroom)], self._region.network.actor_parameters)
 
     def _roomy_readers(self, headroom: float) -> Iterator[Reader]:
         """A policy that learns reaches states far from its first, where units scaled to those would saturate.
@@ -104,7 +105,7 @@ class Standardization:
             yield reader._replace(scale=scale)
 
     @staticmethod
-    def _restart(changes: list[Reader | Head], parameters: list[th.Tensor]) -> None:
+    def _restart(changes: list[Reader | Writer], parameters: list[th.Tensor]) -> None:
         values = {parameter: parameter.data for parameter in parameters}
         Coordinates(changes).within(values).to_raw(values)
 
@@ -118,7 +119,8 @@ def _input_layers(policy: Any) -> list[Layer]:
     """The weights and biases that read the features, if these are a fixed function of the observation."""
     if type(getattr(policy, "mlp_extractor", None)) is not MlpExtractor or not is_stock(policy, "extract_features"):
         return []
-    if policy.pi_features_extractor.state_dict() or policy.vf_features_extractor.state_dict():
+    extractors = [getattr(policy, f"{tower}_features_extractor", None) for tower in ("pi", "vf")]
+    if any(extractor is None or extractor.state_dict() for extractor in extractors):
         return []
     if hasattr(policy, "lstm_actor"):
         lstms = [lstm for lstm in (policy.lstm_actor, policy.lstm_critic) if type(lstm) is nn.LSTM and lstm.bias]

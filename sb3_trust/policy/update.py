@@ -8,7 +8,7 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from sb3_trust.policy import running_statistics
 from sb3_trust.policy.coordinates import Coordinates
 from sb3_trust.policy.descent import ValueLoss, descend
-from sb3_trust.policy.parameters import Origin
+from sb3_trust.policy.parameters import Origin, state_tensors
 from sb3_trust.policy.region import TrustRegion, moments
 from sb3_trust.policy.standardize import Standardization
 
@@ -20,7 +20,8 @@ class Update:
     def __init__(self, region: TrustRegion, target_kl: float) -> None:
         self.region, self.target_kl = region, target_kl
         self.coordinates, self.value_unit = Coordinates([]), 1.0
-        self._actor = Origin([*region.network.actor_parameters, *region.samples.policy.buffers()])
+        critic = set(region.network.critic_parameters)
+        self._collected = Origin(tensor for tensor in state_tensors(region.samples.policy) if tensor not in critic)
 
     def standardize(self, statistics: dict[str, RunningMeanStd], untouched: bool) -> dict[str, RunningMeanStd]:
         """Work in standard coordinates, starting ``untouched`` weights afresh in them. Returns the new statistics."""
@@ -37,7 +38,7 @@ class Update:
 
     def stay(self) -> None:
         """Take no step: put the actor back exactly as it collected."""
-        self._actor.restore()
+        self._collected.restore()
         self.region.measure()
 
     def fit_critic(self, epochs: int, batch_size: int, max_kl: float) -> float:

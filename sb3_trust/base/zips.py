@@ -4,7 +4,6 @@ import io
 import json
 import os
 import pathlib
-import uuid
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +13,7 @@ from stable_baselines3.common.preprocessing import get_action_dim
 from stable_baselines3.common.save_util import json_to_data, open_path
 
 from sb3_trust.arguments import FOREIGN, arguments
+from sb3_trust.files import write_whole
 
 FORMAT = 1
 FORMAT_KEY = "sb3_trust_format"
@@ -25,22 +25,12 @@ _REPORTING = {"verbose", "tensorboard_log", "stats_window_size"}
 _BUFFER = {"rollout_buffer_class", "rollout_buffer_kwargs"}
 
 
-def write_whole(path: Path, write: Callable[[Any], None]) -> None:
-    """Save so that the file at ``path`` is always a whole zip, the old or the new, whoever else is writing it."""
+def write_zip(path: Path, write: Callable[[Any], None]) -> None:
+    """Write to where SB3 would. A stream, a folder or a device cannot be replaced, and is left to it."""
     if not isinstance(path, str | os.PathLike):
         return write(path)
-    target = pathlib.Path(path)
-    target = target if target.suffix else pathlib.Path(f"{target}.zip")
-    if target.exists() and not target.is_file():
-        return write(target)
-    target = target.resolve()
-    target.parent.mkdir(parents=True, exist_ok=True)
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        write(partial)
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
+    target = pathlib.Path(path if pathlib.Path(path).suffix else f"{os.fspath(path)}.zip")
+    return write(target) if target.exists() and not target.is_file() else write_whole(target, write)
 
 
 class Saved:
@@ -78,7 +68,18 @@ class Saved:
         kwargs = self["policy_kwargs"] or {}
         if "n_epochs" not in self._raw and getattr(kwargs.get("optimizer_class"), "__name__", "") == "RMSprop":
             changes["policy_kwargs"] = {key: value for key, value in kwargs.items() if not key.startswith("optimizer_")}
-        return changes | {"_warm_start": True} | {name: self._custom[name] for name in changes if name in self._custom}
+        return (
+            changes
+            | {"_warm_start": True, "_n_rollouts": 0}
+            | {name: self._custom[name] for name in changes if name in self._custom}
+        )
+
+    def stale_defaults(self, n_envs: int | None, textbook: bool | None) -> dict[str, None]:
+        """What we chose, and the user left alone, is chosen again if what it was chosen for has changed."""
+        if n_envs in (None, self["n_envs"]) and textbook in (None, self["textbook"]):
+            return {}
+        chosen = self["_chosen"] or {}
+        return {name: None for name, value in chosen.items() if name not in self._custom and self[name] == value}
 
     def _from_contrib_trpo(self) -> dict[str, Any]:
         """It averages the KL over Box and MultiBinary dimensions, and counts the damping in the step's length."""
@@ -89,20 +90,11 @@ class Saved:
 
     def leftovers(self, cls: type) -> set[str]:
         """Saved settings of another algorithm, which would mislead if they stayed on the model."""
-        others = {
-            *FOREIGN,
-            "step_rule",
-            "momentum",
-            "damped_step",
-            "max_kl_factor",
-            "max_ratio",
-            "adapt_kl_coef",
-            "adapt_learning_rate",
-        }
+        others = {*FOREIGN, *self._raw.get("_argument_names", ())}
         return others - arguments(cls).keys() - {"vf_coef", "max_grad_norm"}
 
 
-def fits(saved: dict[str, Any], optimizer: Any) -> bool:
+def optimizer_fits(saved: dict[str, Any], optimizer: Any) -> bool:
     """Whether a saved optimizer is of the same kind as ``optimizer``, over as many parameters."""
     groups = saved.get("param_groups", [])
     return len(groups) == len(optimizer.param_groups) and all(

@@ -1,0 +1,93 @@
+"""The learning benchmarks: named sets of calls to ``compare``, whose runs are kept in ``benchmarks/results``.
+
+    python -m benchmarks.learning main                    # the tables, from the kept runs
+    python -m benchmarks.learning main --out runs/again   # train everything anew
+
+The defaults were chosen on seeds below 100.
+"""
+
+import argparse
+import pathlib
+
+import pandas as pd
+
+from sb3_trust.compare import compare, report, store, tables
+
+RESULTS = pathlib.Path(__file__).parent / "results"
+SEEDS = (101, 102, 103)
+MUJOCO = [f"{name}-v5" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant")]
+OURS = {name: (name, {}) for name in ("trpo", "npg", "kl_ppo")}
+PEERS = {name: (name, {}) for name in ("contrib_trpo", "ppo")}
+A2C = {"a2c": ("a2c", {})}
+RIVAL = {"trpo": "contrib_trpo", "npg": "contrib_trpo", "kl_ppo": "ppo"}
+
+
+def zoo_tuned(env):
+    """RL Zoo's entry for sb3-contrib's TRPO on the -v4 task."""
+    kwargs = {"normalize": True, "n_envs": 2, "n_steps": 1024, "cg_max_steps": 25, "n_critic_updates": 20}
+    return {"zoo_trpo": ("contrib_trpo", kwargs | ({"target_kl": 0.04} if env == "HalfCheetah-v5" else {}))}
+
+
+ABLATIONS = {
+    "trpo": {},
+    "no standardize": {"standardize": False},
+    "no momentum": {"momentum": 0.0},
+    "log_std_init=0": {"policy_kwargs": {"log_std_init": 0.0}},
+    "2048 steps, damping 0.1": {"n_steps": 2048, "cg_damping": 0.1},
+}
+PENALTY_ABLATIONS = {"kl_ppo": {}, "no max_ratio": {"max_ratio": float("inf")}, "textbook": {"textbook": True}}
+
+# Each call: the environment, the steps, {label: (algorithm, arguments)}, and deterministic episodes at the end.
+SUITES = {
+    "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
+    + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
+    "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO],
+    "other": [
+        (env, 100_000, OURS | PEERS, 0)
+        for env in ("Acrobot-v1", "LunarLander-v3", "InvertedDoublePendulum-v5", "Reacher-v5")
+    ],
+    "ablation": [(env, 100_000, {k: ("trpo", v) for k, v in ABLATIONS.items()}, 0) for env in MUJOCO[:3]]
+    + [("Ant-v5", 100_000, {k: ("kl_ppo", v) for k, v in PENALTY_ABLATIONS.items()}, 0)],
+}
+
+
+def train(suite, folder, only=None, jobs=None):
+    for env, steps, entries, episodes in SUITES[suite]:
+        chosen = {label: entry for label, entry in entries.items() if only is None or label in only}
+        algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
+        result = compare(env, algos, steps, SEEDS, out=folder, algo_kwargs=kwargs, eval_episodes=episodes, jobs=jobs)
+        assert not result.failures, result.failures
+
+
+def grid(summary, cell):
+    """A row for each environment and a column for each algorithm."""
+    algos = list(summary["algo"].unique())
+    cells = {(row.env, row.algo): cell(row) for row in summary.itertuples()}
+    rows = [[env, *(cells.get((env, algo), "") for algo in algos)] for env in summary["env"].unique()]
+    return report.markdown_table(["", *algos], rows)
+
+
+def show(folder):
+    records, number = store.read(folder), report.number
+    summary = tables.summary(records)
+    print(grid(summary, lambda row: f"{number(row.final_return)} [{number(row.ci_low)}, {number(row.ci_high)}]"))
+    if summary["eval_return"].notna().any():
+        print(
+            "\nDeterministic return", tables.runs(records).groupby("env")["eval_return"].agg(["mean", list]), sep="\n"
+        )
+    elif "ppo" in set(summary["algo"]):
+        races = pd.concat(tables.summary(records, peer).query(f"algo == {own!r}") for own, peer in RIVAL.items())
+        print("\nThe share of its rival's steps in which each reaches the rival's final return")
+        print(grid(races, lambda row: f"{row.steps_to_target / row.steps:.0%}".replace("nan%", "never")))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("suite", choices=SUITES)
+    parser.add_argument("--out", type=pathlib.Path, help="train whatever this folder lacks")
+    parser.add_argument("--only", nargs="+", help="the labels to train")
+    parser.add_argument("--jobs", type=int)
+    args = parser.parse_args()
+    if args.out:
+        train(args.suite, args.out, args.only, args.jobs)
+    show(args.out or RESULTS / args.suite)
