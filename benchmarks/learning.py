@@ -42,10 +42,7 @@ SUITES = {
     "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
     + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
     "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO],
-    "other": [
-        (env, 100_000, OURS | PEERS, 0)
-        for env in ("Acrobot-v1", "LunarLander-v3", "InvertedDoublePendulum-v5", "Reacher-v5")
-    ],
+    "other": [(env, 100_000, OURS | PEERS, 0) for env in ("Acrobot-v1", "LunarLander-v3", "InvertedDoublePendulum-v5")],
     "ablation": [(env, 100_000, {k: ("trpo", v) for k, v in ABLATIONS.items()}, 0) for env in MUJOCO[:3]]
     + [("Ant-v5", 100_000, {k: ("kl_ppo", v) for k, v in PENALTY_ABLATIONS.items()}, 0)],
 }

@@ -70,7 +70,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         if self.textbook:
             return shared | {"cg_damping": 0.1, "momentum": 0.0, "sub_sampling_factor": 1, "n_critic_updates": 10}
         space = self.observation_space
-        kept = min(max(3_000_000 // spaces.flatdim(space), 64), 512) if has_images(space) else 2048
+        kept = min(max(3_000_000 // spaces.flatdim(space), 64), 256) if has_images(space) else 2048
         return shared | {
             "cg_damping": tuning(self.action_space).cg_damping,
             "momentum": tuning(self.action_space).momentum,

@@ -5,6 +5,10 @@ from typing import Any
 from torch import nn
 
 _PACKAGES = ("stable_baselines3.", "sb3_contrib.")
+_POLICY_METHODS = (
+    *("forward", "predict", "_predict", "predict_values", "get_distribution", "evaluate_actions"),
+    *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "unscale_action"),
+)
 
 
 def is_stock(owner: object, *methods: str) -> bool:
@@ -22,6 +26,18 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 
 GLOBAL_HOOK_TABLES = [nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks]
+
+
+def runs_stock_code(policy: Any) -> bool:
+    """Whether a policy has no memory, and nothing of the user's would notice how it is called, its layers apart."""
+    return (
+        not hasattr(policy, "lstm_actor")
+        and is_stock(policy, *_POLICY_METHODS)
+        and is_stock(policy.action_dist, "proba_distribution", "get_actions", "sample", "mode", "log_prob")
+        and is_stock(policy.mlp_extractor, "forward", "forward_actor", "forward_critic")
+        and not any(GLOBAL_HOOK_TABLES)
+        and not any(any(hook_tables(module)) or "forward" in vars(module) for module in policy.modules())
+    )
 
 
 def inherits(cls: type, name: str) -> bool:

@@ -15,7 +15,21 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
 from sb3_trust import TRPO
-from tests.support import HEADS, OBSERVATIONS, Each, MaskedToy, Reference, Toy, collect, log, make, same, shake, weights
+from tests.support import (
+    HEADS,
+    OBSERVATIONS,
+    Each,
+    MaskedToy,
+    Reference,
+    Toy,
+    collect,
+    extractor,
+    log,
+    make,
+    same,
+    shake,
+    weights,
+)
 
 SPACES = [(head, "vector") for head in HEADS] + [("discrete", observation) for observation in OBSERVATIONS]
 LOCALS = "obs_tensor actions values log_probs clipped_actions new_obs rewards dones infos n_steps env rollout_buffer"
@@ -214,6 +228,18 @@ def test_predict_is_the_policys(head, observation):
 def test_predict_keeps_sb3s_errors(bad):
     with pytest.raises(ValueError):
         make().learn(64).predict(bad)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", "MaskableMlpPolicy"])
+def test_values_computed_late_are_those_of_each_step(policy):
+    layers = {"features_extractor_class": extractor(lambda inputs, width: [nn.Linear(inputs, width)])}
+    late, watched, plain = (
+        collect(shake(make(policy=policy, n_envs=2, policy_kwargs=layers, fast_path=fast)), callback).rollout_buffer
+        for fast, callback in ((True, None), (True, Each()), (False, None))
+    )
+    for name in ("actions", "values", "log_probs", "advantages"):
+        assert same(getattr(late, name), getattr(watched, name))
+        th.testing.assert_close(getattr(late, name), getattr(plain, name))
 
 
 def test_flattened_images_are_scaled_as_in_sb3():

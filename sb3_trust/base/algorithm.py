@@ -19,13 +19,13 @@ from sb3_trust.distributed import World, join
 from sb3_trust.distributed.team import Team, TeamProgressBar
 from sb3_trust.mlp import MlpActor, MlpNetwork, recognize
 from sb3_trust.policy.actions import MaskChecker
-from sb3_trust.policy.families import unvalidated
 from sb3_trust.policy.kinds import MASKED, check_masking, kind_of
 from sb3_trust.policy.network import AutogradNetwork
 from sb3_trust.policy.parameters import Origin, state_tensors
 from sb3_trust.policy.region import TrustRegion
 from sb3_trust.policy.samples import check_buffer
 from sb3_trust.policy.update import Update
+from sb3_trust.switches import unvalidated
 from sb3_trust.tuning import tuning
 
 Self = TypeVar("Self", bound="TrustRegionAlgorithm")

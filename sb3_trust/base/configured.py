@@ -91,7 +91,10 @@ class Configured(OnPolicyAlgorithm):
         "The published algorithm: SB3's initial policy, and the papers' values for every argument left at None.",
     ] = False
     fast_path: Annotated[
-        bool, rules.BOOLEAN, "Run stock MLP policies on their weights directly. False uses modules and autograd."
+        bool,
+        rules.BOOLEAN,
+        "Run stock MLP policies on their weights directly, and batch the values of other stock policies. "
+        "False calls the policy at every step, and uses autograd.",
     ] = True
     distributed: Annotated[
         bool, rules.BOOLEAN, "Under torchrun, train one model on all ranks. False keeps the ranks independent."

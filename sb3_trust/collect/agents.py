@@ -4,12 +4,14 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_trust.mlp.acting import MlpActor, as_batch
 from sb3_trust.mlp.network import MlpNetwork
-from sb3_trust.policy.families import unvalidated
+from sb3_trust.policy.network import chunk_size
 from sb3_trust.policy.samples import Samples
+from sb3_trust.switches import unvalidated, without_onednn
 
 Step = tuple[np.ndarray, th.Tensor, th.Tensor]
 """Actions, values and log-probabilities."""
@@ -50,7 +52,8 @@ class RecurrentAgent(Agent):
         return th.as_tensor(self.model._last_episode_starts, dtype=th.float32, device=self.model.device)
 
     def _forward(self, obs_tensor: Any, masks: np.ndarray | None) -> Any:
-        *step, self.states = self.policy(obs_tensor, self.model._last_lstm_states, self._starts())
+        with without_onednn():
+            *step, self.states = self.policy(obs_tensor, self.model._last_lstm_states, self._starts())
         return step
 
     def advance(self) -> dict[str, Any]:
@@ -60,7 +63,7 @@ class RecurrentAgent(Agent):
     def terminal_value(self, observation: Any, env: int) -> float:
         states = tuple(state[:, env : env + 1].contiguous() for state in self.states.vf)
         ongoing = th.zeros(1, device=self.model.device)
-        with th.no_grad():
+        with th.no_grad(), without_onednn():
             return float(self.policy.predict_values(self.policy.obs_to_tensor(observation)[0], states, ongoing))
 
     def last_values(self) -> th.Tensor:
@@ -69,7 +72,34 @@ class RecurrentAgent(Agent):
             return self.policy.predict_values(observations, self.states.vf, self._starts())
 
 
-class FastAgent(Agent):
+class StockAgent(Agent):
+    """For SB3's own ``forward`` with no hooks, whose values and log-probabilities can wait for one batch at the end."""
+
+    def act(self, masks: np.ndarray | None) -> np.ndarray:
+        """Actions alone."""
+        inputs = obs_as_tensor(self.model._last_obs, self.model.device), *([] if masks is None else [masks])
+        with th.no_grad(), unvalidated():
+            actions = self.policy.get_distribution(*inputs).get_actions()
+        return actions.cpu().numpy().reshape(-1, *self.policy.action_space.shape)
+
+    def _evaluate(self, samples: Samples) -> list[tuple[th.Tensor, th.Tensor]]:
+        chunk = min(chunk_size(8 * spaces.flatdim(self.policy.observation_space)), 256)
+        return [samples.evaluate_actions(batch) for batch in samples.chunks(chunk)]
+
+    def complete(self, buffer: Any, stored: bool) -> None:
+        """Compute the values and log-probabilities of a full buffer.
+
+        Those already ``stored`` step by step are replaced where they differ by rounding alone. So a callback that
+        only watches leaves a seeded run exactly as it was, and one that edits the weights or the buffer is obeyed.
+        """
+        with th.no_grad():
+            results = zip(*self._evaluate(Samples(self.policy, buffer)), strict=True)
+        for target, chunks in zip((buffer.values, buffer.log_probs), results, strict=True):
+            array = th.cat(chunks).cpu().numpy().reshape(target.shape)
+            np.copyto(target, array, where=np.abs(target - array) <= 1e-4 * np.abs(array).max() if stored else True)
+
+
+class FastAgent(StockAgent):
     def __init__(self, model: Any, actor: MlpActor) -> None:
         super().__init__(model)
         self._actor, self._noises = actor, actor.noises(model.n_envs)
@@ -78,7 +108,6 @@ class FastAgent(Agent):
         return super().is_current() and self._actor.mlp.is_current()
 
     def act(self, masks: np.ndarray | None) -> np.ndarray:
-        """Actions alone. ``complete`` supplies the rest for the whole rollout at once."""
         return self._actor.act(self.model._last_obs, next(self._noises), masks)
 
     def step(self, obs_tensor: Any, masks: np.ndarray | None) -> Step:
@@ -91,18 +120,9 @@ class FastAgent(Agent):
     def last_values(self) -> th.Tensor:
         return th.from_numpy(self._actor.values(self.model._last_obs))
 
-    def complete(self, buffer: Any, stored: bool) -> None:
-        """Compute the values and log-probabilities of a full buffer.
-
-        Those already ``stored`` step by step are replaced where they differ by rounding alone. So a callback that
-        only watches leaves a seeded run exactly as it was, and one that edits the weights or the buffer is obeyed.
-        """
-        samples, mlp = Samples(self.policy, buffer), self._actor.mlp
-        network = MlpNetwork(mlp, samples)
-        with th.no_grad():
-            chunks = samples.chunks(network.chunk)
-            values = th.cat([network.critic(batch, {}).outputs for batch in chunks])
-            log_probs = th.cat([mlp.head.log_prob(network.outputs(b), samples.actions[b.rows]) for b in chunks])
-        for target, result in ((buffer.values, values), (buffer.log_probs, log_probs)):
-            array = result.numpy().reshape(target.shape)
-            np.copyto(target, array, where=np.abs(target - array) <= 1e-4 * np.abs(array).max() if stored else True)
+    def _evaluate(self, samples: Samples) -> list[tuple[th.Tensor, th.Tensor]]:
+        network, head = MlpNetwork(self._actor.mlp, samples), self._actor.mlp.head
+        return [
+            (network.critic(batch, {}).outputs, head.log_prob(network.outputs(batch), samples.actions[batch.rows]))
+            for batch in samples.chunks(network.chunk)
+        ]

@@ -10,11 +10,12 @@ from stable_baselines3.common.utils import obs_as_tensor
 from stable_baselines3.common.vec_env import VecEnv
 from torch.nn.parameter import is_lazy
 
-from sb3_trust.collect.agents import Agent, FastAgent, RecurrentAgent
+from sb3_trust.collect.agents import Agent, FastAgent, RecurrentAgent, StockAgent
 from sb3_trust.collect.callbacks import is_empty, may_watch
 from sb3_trust.finite import all_finite, require_finite
 from sb3_trust.policy.actions import MaskChecker, env_actions
 from sb3_trust.policy.kinds import MASKED, RECURRENT, kind_of
+from sb3_trust.stock import runs_stock_code
 
 
 def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
@@ -32,7 +33,7 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
     own_buffer = type(rollout_buffer) is kind.buffer_class(model.observation_space)
     own_buffer = own_buffer and "add" not in vars(rollout_buffer) and rollout_buffer.buffer_size == n_rollout_steps
     # With nobody to see them, values and log-probabilities wait for one batch at the end.
-    lean = agent if isinstance(agent, FastAgent) and own_buffer and not may_watch(callback) else None
+    lean = agent if isinstance(agent, StockAgent) and own_buffer and not may_watch(callback) else None
     stride, discrete = env.num_envs * model._world.size, isinstance(model.action_space, spaces.Discrete)
     action_masks, listening = None, not is_empty(callback)
 
@@ -67,8 +68,10 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
         model._update_info_buffer(infos, dones)
         if np.count_nonzero(dones):
             _bootstrap(model, agent, rewards, dones, infos, n_steps)
-        if lean:
+        if lean or (own_buffer and isinstance(agent, FastAgent)):
             _store(rollout_buffer, model._last_obs, actions, rewards, model._last_episode_starts, action_masks)
+            if not lean:
+                rollout_buffer.values[n_steps], rollout_buffer.log_probs[n_steps] = values.numpy().T, log_probs.numpy()
         else:
             actions = actions.reshape(-1, 1) if discrete else actions
             extras = agent.advance() | ({"action_masks": action_masks} if check_masks else {})
@@ -78,12 +81,13 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
         model._last_obs, model._last_episode_starts = new_obs, dones
 
     n_steps = n_rollout_steps
+    if discrete:
+        actions = actions.reshape(-1, 1)  # As SB3 leaves it for on_rollout_end.
     if not all_finite(model._last_obs):
         _fail(model, "observation", model._last_obs, n_steps)
     if not (lean or agent.is_current()):
         agent = _agent(model)
-    if isinstance(agent, FastAgent) and own_buffer:
-        rollout_buffer.full = True
+    if isinstance(agent, StockAgent) and own_buffer:
         agent.complete(rollout_buffer, stored=not lean)
     values = agent.last_values()
     rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
@@ -98,6 +102,8 @@ def _agent(model: Any) -> Agent:
             raise ValueError(f"The policy cannot act: its parameter {name} is not finite.")
     if actor := model._fast_actor():
         return FastAgent(model, actor)
+    if model.fast_path and runs_stock_code(model.policy):
+        return StockAgent(model)
     return RecurrentAgent(model) if kind_of(model.policy_class) is RECURRENT else Agent(model)
 
 
@@ -124,7 +130,7 @@ def _store(buffer: Any, obs: Any, actions: np.ndarray, rewards: np.ndarray, star
     buffer.episode_starts[step] = starts
     if masks is not None:
         buffer.action_masks[step] = masks
-    buffer.pos = step + 1
+    buffer.pos, buffer.full = step + 1, step + 1 == buffer.buffer_size
 
 
 def _fail(model: Any, name: str, values: Any, step: int, env: int | None = None) -> NoReturn:

@@ -10,12 +10,7 @@ from torch import nn
 from sb3_trust.mlp.features import encoder
 from sb3_trust.mlp.heads import head_of
 from sb3_trust.mlp.tower import Tower, activation_of
-from sb3_trust.stock import GLOBAL_HOOK_TABLES, hook_tables, is_stock
-
-_METHODS = (
-    *("forward", "predict", "_predict", "predict_values", "get_distribution", "evaluate_actions"),
-    *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "unscale_action"),
-)
+from sb3_trust.stock import GLOBAL_HOOK_TABLES, hook_tables, runs_stock_code
 
 
 class Mlp:
@@ -48,15 +43,9 @@ class Mlp:
 
 
 def recognize(policy: Any) -> Mlp | None:
-    if hasattr(policy, "lstm_actor") or not is_stock(policy, *_METHODS):
+    if not runs_stock_code(policy):
         return None
-    if not is_stock(policy.action_dist, "proba_distribution", "get_actions", "sample", "mode", "log_prob"):
-        return None
-    if not is_stock(policy.mlp_extractor, "forward_actor", "forward_critic") or any(GLOBAL_HOOK_TABLES):
-        return None
-    parameters, modules = list(policy.parameters()), list(policy.modules())
-    if any(any(hook_tables(module)) or "forward" in vars(module) for module in modules):
-        return None
+    parameters = list(policy.parameters())
     if not all(type(p) is nn.Parameter and p.is_cpu and p.dtype == th.float32 and not _hooked(p) for p in parameters):
         return None
     extractors = policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor

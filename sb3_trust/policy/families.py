@@ -4,7 +4,6 @@ Outputs are a snapshot, which SB3's distribution objects are not: it reuses and 
 over action dimensions, and every gradient is with respect to the outputs, row by row.
 """
 
-import contextlib
 import copy
 import itertools
 import math
@@ -247,17 +246,6 @@ class Custom(Family):
             return th.autograd.functional.vhp(lambda x: self.kl(outputs, x).sum(), outputs, tangent)[1]
 
         return product
-
-
-@contextlib.contextmanager
-def unvalidated() -> Iterator[None]:
-    """Without torch's checks of distributions: they are slow, and raise on a trial step that we would just reject."""
-    before = td.Distribution._validate_args
-    td.Distribution.set_default_validate_args(False)
-    try:
-        yield
-    finally:
-        td.Distribution.set_default_validate_args(before)
 
 
 def family_of(distribution: Distribution) -> Family:

@@ -4,7 +4,7 @@ import contextlib
 import zlib
 from collections.abc import Callable, Iterator
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch as th
 from torch import nn
@@ -13,7 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from sb3_trust.distributed import World
 from sb3_trust.policy.families import Family, family_of
 from sb3_trust.policy.parameters import Origin, Parts, state_tensors
-from sb3_trust.policy.samples import Batch, Samples, same_noise
+from sb3_trust.policy.samples import Batch, Samples
+from sb3_trust.switches import same_noise, setting, without_onednn
 
 CHUNK_BYTES = 24 << 20
 """What one chunk may keep for its backward pass. An update's peak is a few times this."""
@@ -54,16 +55,6 @@ class Network(Protocol):
 
 def chunk_size(bytes_per_sample: float) -> int:
     return int(min(max(CHUNK_BYTES // max(bytes_per_sample, 1), 1), MAX_CHUNK))
-
-
-@contextlib.contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, before)
 
 
 class AutogradNetwork:
@@ -118,10 +109,10 @@ class AutogradNetwork:
     def _record(self, function: Callable[[Batch], T], batch: Batch) -> T:
         with th.enable_grad(), contextlib.ExitStack() as stack:
             if self._recurrent:  # cuDNN's RNNs have no backward pass in eval mode.
-                stack.enter_context(_setting(th.backends.cudnn, "enabled", False))
+                stack.enter_context(setting(th.backends.cudnn, "enabled", False))
             distribution = getattr(self._samples.policy, "action_dist", None)
             if hasattr(distribution, "learn_features"):  # SB3 hides from autograd that the actor moves gSDE's variance.
-                stack.enter_context(_setting(distribution, "learn_features", True))
+                stack.enter_context(setting(distribution, "learn_features", True))
             return function(batch)
 
     def _backward(self, outputs: th.Tensor, cotangent: th.Tensor, keep: bool = False) -> Parts:
@@ -167,9 +158,8 @@ class AutogradNetwork:
 
     @contextlib.contextmanager
     def _plain_kernels(self) -> Iterator[None]:
-        """Fused attention has no second derivative, and oneDNN's LSTM a slow one."""
-        plain_rnn = _setting(th.backends.mkldnn, "enabled", False)
-        with sdpa_kernel(SDPBackend.MATH), plain_rnn if self._recurrent else contextlib.nullcontext():
+        """Fused attention has no second derivative."""
+        with sdpa_kernel(SDPBackend.MATH), without_onednn() if self._recurrent else contextlib.nullcontext():
             yield
 
     def _exact(self, batch: Batch) -> tuple[Pass, Push]:

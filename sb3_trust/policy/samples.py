@@ -1,6 +1,5 @@
 """A full rollout buffer as flat samples, cut into batches on which the policy can be called."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -13,6 +12,7 @@ from stable_baselines3.common.utils import obs_as_tensor
 
 from sb3_trust.finite import require_finite
 from sb3_trust.stock import is_stock
+from sb3_trust.switches import same_noise
 
 Observations = np.ndarray | dict[str, np.ndarray]
 
@@ -35,17 +35,6 @@ def map_observations(function: Any, observations: Any) -> Any:
     if isinstance(observations, dict):
         return {key: function(value) for key, value in observations.items()}
     return function(observations)
-
-
-@contextlib.contextmanager
-def same_noise(seed: int) -> Iterator[None]:
-    """A layer that stays random in eval mode draws the same numbers again, so that two policies can be compared."""
-    state = th.get_rng_state()
-    th.default_generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        th.set_rng_state(state)
 
 
 def check_buffer(buffer: RolloutBuffer) -> None:
@@ -116,14 +105,15 @@ class Samples:
         actions = self.actions[batch.rows].float()
         return actions.long().flatten() if self.policy.action_space.shape == () else actions
 
-    def _own_log_probs(self, batch: Batch) -> th.Tensor:
-        return self.policy.evaluate_actions(self.tensors(batch), self._actions(batch), **self._mask_argument(batch))[1]
+    def evaluate_actions(self, batch: Batch) -> tuple[th.Tensor, th.Tensor]:
+        """The policy's own values and log-probabilities."""
+        return self.policy.evaluate_actions(self.tensors(batch), self._actions(batch), **self._mask_argument(batch))[:2]
 
     def distribution(self, batch: Batch) -> Distribution:
         inherited = is_stock(self.policy, "get_distribution") or not hasattr(self.policy, "get_distribution")
         if inherited and not is_stock(self.policy, "evaluate_actions"):
             # Written for PPO, which never calls get_distribution: the inherited one may not be what acts.
-            self._own_log_probs(batch)
+            self.evaluate_actions(batch)
             return self.policy.action_dist
         return self.policy.get_distribution(self.tensors(batch), **self._mask_argument(batch))
 
@@ -132,7 +122,7 @@ class Samples:
         if is_stock(self.policy, "evaluate_actions") and is_stock(self.policy, "get_distribution"):
             return
         with same_noise(0):
-            expected = self._own_log_probs(batch).flatten()
+            expected = self.evaluate_actions(batch)[1].flatten()
         try:
             with same_noise(0):
                 found = self.distribution(batch).log_prob(self._actions(batch)).flatten()
