@@ -10,7 +10,13 @@ import argparse
 import pathlib
 
 import pandas as pd
+from sb3_contrib import MaskablePPO, RecurrentPPO
 
+from benchmarks import ablations
+from benchmarks.cells import Extractor
+from examples.action_masks import Market
+from examples.images import Catch
+from examples.memory import Corridor
 from sb3_trust.compare import compare, report, store, tables
 
 RESULTS = pathlib.Path(__file__).parent / "results"
@@ -28,32 +34,51 @@ def zoo_tuned(env):
     return {"zoo_trpo": ("contrib_trpo", kwargs | ({"target_kl": 0.04} if env == "HalfCheetah-v5" else {}))}
 
 
-ABLATIONS = {
-    "trpo": {},
-    "no standardize": {"standardize": False},
-    "no momentum": {"momentum": 0.0},
-    "log_std_init=0": {"policy_kwargs": {"log_std_init": 0.0}},
-    "2048 steps, damping 0.1": {"n_steps": 2048, "cg_damping": 0.1},
+def with_policy(policy, entries):
+    return {label: (algo, kwargs | {"policy": policy}) for label, (algo, kwargs) in entries.items()}
+
+
+TRPO_ABLATIONS = {
+    "trpo": ("trpo", {}),
+    "no standardize": ("trpo", {"standardize": False}),
+    "no momentum": ("trpo", {"momentum": 0.0}),
+    "no headroom": (ablations.NoHeadroom, {}),
+    "log_std_init=0": ("trpo", {"policy_kwargs": {"log_std_init": 0.0}}),
+    "usual settings": ("trpo", {"n_steps": 2048, "cg_damping": 0.1, "gamma": 0.99, "gae_lambda": 0.95}),
 }
-PENALTY_ABLATIONS = {"kl_ppo": {}, "no max_ratio": {"max_ratio": float("inf")}, "textbook": {"textbook": True}}
+ANT_ABLATIONS = {
+    "kl_ppo": ("kl_ppo", {}),
+    "kl_ppo, no max_ratio": ("kl_ppo", {"max_ratio": float("inf")}),
+    "kl_ppo, no heavy tails": (ablations.NoHeavyTails, {}),
+}
+EXTRACTOR = {"policy_kwargs": {"features_extractor_class": Extractor}}
 
 # Each call: the environment, the steps, {label: (algorithm, arguments)}, and deterministic episodes at the end.
 SUITES = {
     "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
     + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
-    "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO],
+    "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO]
+    + [("HalfCheetah-v5", 1_000_000, {"constant radius": ("trpo", {"target_kl": 0.025})}, 10)],
     "other": [(env, 100_000, OURS | PEERS, 0) for env in ("Acrobot-v1", "LunarLander-v3", "InvertedDoublePendulum-v5")],
-    "ablation": [(env, 100_000, {k: ("trpo", v) for k, v in ABLATIONS.items()}, 0) for env in MUJOCO[:3]]
-    + [("Ant-v5", 100_000, {k: ("kl_ppo", v) for k, v in PENALTY_ABLATIONS.items()}, 0)],
+    "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]] + [("Ant-v5", 100_000, ANT_ABLATIONS, 0)],
+    "policies": [
+        (Market, 25_000, with_policy("MaskableMlpPolicy", OURS) | {"maskable_ppo": (MaskablePPO, {})}, 0),
+        (Corridor, 12_000, with_policy("MlpLstmPolicy", OURS | {"recurrent_ppo": (RecurrentPPO, {})}), 0),
+        (Corridor, 12_000, {"trpo, MLP": ("trpo", {})}, 0),
+        (Catch, 16_000, {name: (name, {}) for name in ("trpo", "contrib_trpo")}, 0),
+        ("CartPole-v1", 25_000, {name: (name, EXTRACTOR) for name in ("trpo", "contrib_trpo")}, 0),
+    ],
 }
 
 
 def train(suite, folder, only=None, jobs=None):
     for env, steps, entries, episodes in SUITES[suite]:
-        chosen = {label: entry for label, entry in entries.items() if only is None or label in only}
-        algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
-        result = compare(env, algos, steps, SEEDS, out=folder, algo_kwargs=kwargs, eval_episodes=episodes, jobs=jobs)
-        assert not result.failures, result.failures
+        if chosen := {label: entry for label, entry in entries.items() if only is None or label in only}:
+            algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
+            result = compare(
+                env, algos, steps, SEEDS, out=folder, algo_kwargs=kwargs, eval_episodes=episodes, jobs=jobs
+            )
+            assert not result.failures, result.failures
 
 
 def grid(summary, cell):

@@ -58,15 +58,10 @@ class Standardization:
             yield batch.unpadded(policy.pi_features_extractor(inputs)).double().cpu().numpy()
 
     def _feature_units(self) -> tuple[th.Tensor, th.Tensor]:
-        """The mean and scale of each feature.
-
-        The scale is the standard deviation, or sqrt(m₄ / 3m₂) where that is larger. The two agree for a Gaussian.
-        A feature that is rarely active has a tiny deviation, and dividing by it would make each event an outlier.
-        """
+        """The mean and scale of each feature."""
         features = self._track("features", self._features())
         squares = self._track("squares", (np.square(chunk - features.mean) for chunk in self._features()))
-        tails = (squares.var + squares.mean**2) / (3 * squares.mean + 1e-300)
-        scale = _usable(np.sqrt(np.maximum(features.var, tails)), features.mean)
+        scale = _usable(np.sqrt(np.maximum(features.var, _tail_variance(squares))), features.mean)
         return self._tensor(features.mean), self._tensor(scale)
 
     def _action_heads(self) -> list[Writer]:
@@ -108,6 +103,14 @@ class Standardization:
     def _restart(changes: list[Reader | Writer], parameters: list[th.Tensor]) -> None:
         values = {parameter: parameter.data for parameter in parameters}
         Coordinates(changes).within(values).to_raw(values)
+
+
+def _tail_variance(squares: RunningMeanStd) -> np.ndarray:
+    """m₄ / 3m₂, which for a Gaussian is the variance.
+
+    A feature that is rarely active has a tiny variance, and dividing by that would make each event an outlier.
+    """
+    return (squares.var + squares.mean**2) / (3 * squares.mean + 1e-300)
 
 
 def _usable(scale: np.ndarray, mean: np.ndarray) -> np.ndarray:
