@@ -55,11 +55,12 @@ class TrustRegionAlgorithm(Storable):
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
     def _fast_actor(self, recheck: bool = True) -> MlpActor | None:
-        """The one place where the fast path is chosen."""
+        """The one place where the fast path is chosen. Without ``recheck``, an earlier "no" stands."""
         if not self.fast_path:
             return None
         actor = self._actor
-        if recheck or actor is None or actor.mlp.policy is not self.policy or not actor.mlp.is_current():
+        stale = actor is not None and not (actor.mlp.policy is self.policy and actor.mlp.is_current())
+        if recheck or stale or "_actor" not in vars(self):
             mlp = recognize(self.policy)
             self._actor = MlpActor(mlp) if mlp else None
         return self._actor

@@ -39,10 +39,7 @@ class MlpActor:
 
     def log_probs(self, actions: np.ndarray, masks: np.ndarray | None) -> th.Tensor:
         """Of the actions that ``act`` just returned."""
-        head, trace = self.mlp.head, [th.from_numpy(array) for array in self._trace]
-        with th.no_grad():
-            outputs = head.outputs(trace, None if masks is None else th.from_numpy(masks))
-            return head.log_prob(outputs, th.from_numpy(actions.reshape(len(actions), -1)))
+        return th.from_numpy(self.mlp.head.step_log_prob(*self._trace, actions.reshape(len(actions), -1), masks))
 
     def values(self, observations: Any) -> np.ndarray:
         return self.mlp.critic.step(self._features(observations))[1]

@@ -3,6 +3,7 @@
 Each head samples by adding noise to the last layer, so the deterministic action is the one without noise.
 """
 
+import math
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,12 @@ class Head:
         """As SB3 reports it."""
         return self.family.log_prob(outputs, self.family.encode(actions))
 
+    def step_log_prob(self, latent: np.ndarray, last: np.ndarray, actions: np.ndarray, masks: Any) -> np.ndarray:
+        """The same for one step. The commonest heads stay in NumPy: torch's calls would take a third of the step."""
+        trace, rows = [th.from_numpy(latent), th.from_numpy(last)], th.from_numpy(actions)
+        with th.no_grad():
+            return self.log_prob(self.outputs(trace, None if masks is None else th.from_numpy(masks)), rows).numpy()
+
     def pull(self, trace: list[th.Tensor], cotangent: th.Tensor, into: Parts) -> tuple[th.Tensor, th.Tensor | None]:
         """The cotangents of the last layer and, if the head reads it, of the last hidden layer."""
         return cotangent, None
@@ -63,6 +70,11 @@ class CategoricalHead(Head):
             scores = np.where(masks, scores, -np.inf)
         return scores.argmax(1) if len(self._columns) == 1 else scores.take(self._columns, axis=1).argmax(2)
 
+    def step_log_prob(self, latent: np.ndarray, last: np.ndarray, actions: np.ndarray, masks: Any) -> np.ndarray:
+        if len(self._columns) > 1 or masks is not None:
+            return super().step_log_prob(latent, last, actions, masks)
+        return last[np.arange(len(last)), actions[:, 0]] - np.logaddexp.reduce(last, axis=1)
+
 
 class BernoulliHead(Head):
     family = Bernoulli()
@@ -85,6 +97,10 @@ class GaussianHead(Head):
 
     def act(self, latent: np.ndarray, last: np.ndarray, noise: np.ndarray | None, masks: Any) -> np.ndarray:
         return last if noise is None else last + noise * np.exp(self._array)
+
+    def step_log_prob(self, latent: np.ndarray, last: np.ndarray, actions: np.ndarray, masks: Any) -> np.ndarray:
+        z = (actions - last) / np.exp(self._array)
+        return np.add.reduce(-0.5 * (z * z + math.log(2 * math.pi)) - self._array, axis=1)
 
     def outputs(self, trace: list[th.Tensor], masks: th.Tensor | None) -> th.Tensor:
         return th.cat([trace[-1], self._log_std.expand_as(trace[-1])], dim=1)
