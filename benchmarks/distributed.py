@@ -11,12 +11,12 @@ import sys
 import time
 from unittest import mock
 
-import torch.distributed as dist
-
 import sb3_trust
+from sb3_trust.distributed.world import Ranks
 
 ALGORITHMS = ("TRPO", "NPG", "AdaptiveKLPPO")
 STEPS_PER_RANK = 30_720
+ROUNDS = 3
 
 
 def work():
@@ -24,22 +24,13 @@ def work():
     results = {}
     for name in ALGORITHMS:
         model = getattr(sb3_trust, name)("MlpPolicy", "HalfCheetah-v5", seed=0, device="cpu").learn(4096)
-        with (
-            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as reductions,
-            mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gathers,
-        ):
+        with mock.patch.object(Ranks, "_sum", autospec=True, side_effect=Ranks._sum) as reductions:
             model.learn(1, reset_num_timesteps=False)
-        sizes = [call.args[0].nbytes for call in reductions.call_args_list]
+        sizes = [call.args[1].nbytes for call in reductions.call_args_list]
         start = time.perf_counter()
         model.learn(STEPS_PER_RANK * int(os.environ.get("WORLD_SIZE", 1)))
         rate = model.num_timesteps / (time.perf_counter() - start)
-        # learn() itself gathers once before its first rollout.
-        results[name] = {
-            "rate": rate,
-            "all_reduces": len(sizes),
-            "bytes": sum(sizes),
-            "gathers": gathers.call_count - 1,
-        }
+        results[name] = {"rate": rate, "reductions": len(sizes), "bytes": sum(sizes), "largest": max(sizes, default=0)}
     if os.environ.get("RANK", "0") == "0":
         print(json.dumps(results))
 
@@ -55,7 +46,7 @@ def launch(*launcher):
 if __name__ == "__main__" and sys.argv[1:] == ["work"]:
     work()
 elif __name__ == "__main__":
-    rounds = [(launch(), launch("-m", "torch.distributed.run", "--nproc-per-node=2")) for _ in range(3)]
+    rounds = [(launch(), launch("-m", "torch.distributed.run", "--nproc-per-node=2")) for _ in range(ROUNDS)]
     for name in ALGORITHMS:
         one, two = (statistics.median(pair[index][name]["rate"] for pair in rounds) for index in (0, 1))
         traffic = {key: value for key, value in rounds[0][1][name].items() if key != "rate"}

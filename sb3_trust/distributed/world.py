@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import os
+import pathlib
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import torch as th
 import torch.distributed as dist
 
 T = TypeVar("T")
+_SMALL_BYTES = 1 << 18
 
 
 class World:
@@ -23,9 +25,9 @@ class World:
         """Average ``tensor`` over ranks, in place, and return it."""
         return tensor
 
-    def max(self, tensor: th.Tensor) -> th.Tensor:
-        """The same for the largest value."""
-        return tensor
+    def stack(self, tensor: th.Tensor) -> th.Tensor:
+        """Every rank's ``tensor``, along a new first axis. For a few numbers that need more than a mean."""
+        return tensor[None]
 
     def gather(self, item: T) -> list[T]:
         return [item]
@@ -47,18 +49,34 @@ class Ranks(World):
             timeout = timedelta(seconds=float(os.environ.get("SB3_TRUST_TIMEOUT", 300)))
             dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        _calm_gloo()
         self.rank, self.size, self._device = dist.get_rank(), dist.get_world_size(), device
 
-    def _reduce(self, tensor: th.Tensor, operation: Any) -> th.Tensor:
-        reduced = tensor.to(self._device)
-        dist.all_reduce(reduced, operation)
-        return tensor.copy_(reduced)
+    def _sum(self, tensor: th.Tensor) -> th.Tensor:
+        """In place. Our messages are small, and what counts is latency: gloo's ring takes 2(size − 1) hops.
+
+        Swapping with one partner after another takes log₂(size), and a + b = b + a keeps the ranks identical.
+        """
+        total = tensor.to(self._device)
+        if total.is_cpu and self.size.bit_count() == 1 and total.nbytes <= _SMALL_BYTES:
+            other = th.empty_like(total)
+            for level in range(self.size.bit_length() - 1):
+                partner = self.rank ^ (1 << level)
+                transfers: list[Any] = [dist.irecv(other, partner), dist.isend(total, partner)]
+                for transfer in transfers:
+                    transfer.wait()
+                total += other
+        else:
+            dist.all_reduce(total)
+        return tensor.copy_(total)
 
     def mean(self, tensor: th.Tensor) -> th.Tensor:
-        return self._reduce(tensor, dist.ReduceOp.SUM).div_(self.size)
+        return self._sum(tensor).div_(self.size)
 
-    def max(self, tensor: th.Tensor) -> th.Tensor:
-        return self._reduce(tensor, dist.ReduceOp.MAX)
+    def stack(self, tensor: th.Tensor) -> th.Tensor:
+        stacked = tensor.new_zeros((self.size, *tensor.shape))
+        stacked[self.rank] = tensor
+        return self._sum(stacked)
 
     def gather(self, item: T) -> list[T]:
         items: list[Any] = [None] * self.size
@@ -76,9 +94,21 @@ class Ranks(World):
             yield
         except ValueError as error:
             own = error
-        for rank, message in enumerate(self.gather(own and str(own))):
-            if message is not None:
-                raise ValueError(f"On rank {rank}: {message}") from own
+        if failed := self.stack(th.tensor([int(own is not None)])).nonzero().tolist():
+            rank = failed[0][0]
+            raise ValueError(f"On rank {rank}: {self.gather(str(own))[rank]}") from own
+
+
+def _calm_gloo() -> None:
+    """Stop gloo's socket thread from preempting the others, on Linux.
+
+    It spins on a lock that the thread it preempted may hold, for a whole time slice. With a rank on every core,
+    that makes the average reduction several times slower.
+    """
+    for name in pathlib.Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_bytes().startswith(b"gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def launched() -> bool:

@@ -69,7 +69,8 @@ class AutogradNetwork:
         self.family = family_of(self._record(samples.distribution, samples.spread(2)))
         self.chunk = chunk_size(self._bytes_per_sample())
         self._probe = samples.spread(min(self.chunk, 64))
-        in_actor, in_critic = world.max(th.tensor([self._reached(self._outputs), self._reached(self._values)])).tolist()
+        reached = th.tensor([self._reached(self._outputs), self._reached(self._values)])
+        in_actor, in_critic = world.stack(reached).any(0).tolist()
         self.actor_parameters = [p for p, used in zip(self._trainable, in_actor, strict=True) if used]
         self.critic_parameters = [
             p for p, used, taken in zip(self._trainable, in_critic, in_actor, strict=True) if used and not taken

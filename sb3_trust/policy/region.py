@@ -39,8 +39,9 @@ class Move(NamedTuple):
 
 def moments(values: th.Tensor, world: World) -> tuple[float, float]:
     """The mean and variance over all ranks."""
-    mean = float(world.mean(values.double().mean()))
-    return mean, float(world.mean((values.double() - mean).square().mean()))
+    own = values.double().mean()
+    means, variances = world.stack(th.stack([own, (values.double() - own).square().mean()])).T
+    return float(means.mean()), float(variances.mean() + means.var(correction=0))
 
 
 class TrustRegion:
@@ -82,12 +83,13 @@ class TrustRegion:
             terms = ratio * self.advantages[rows], kl, ratio - 1 - log_ratio, self.family.entropy(new), ratio, ratio**2
             sums += th.stack(terms).sum(1)
             largest = th.maximum(largest, kl.max())
-        surrogate, mean_kl, approx_kl, entropy, first, second = self.world.mean(sums / self.samples.size).tolist()
+        ranks = self.world.stack(th.cat([sums / self.samples.size, largest[None]]))
+        surrogate, mean_kl, approx_kl, entropy, first, second = ranks[:, :-1].mean(0).tolist()
         return Position(
             surrogate=surrogate,
             objective=surrogate + self.ent_coef * entropy,
             kl=mean_kl,
-            max_kl=float(self.world.max(largest)),
+            max_kl=float(ranks[:, -1].max()),
             approx_kl=approx_kl,
             entropy=entropy,
             effective_samples=first * first / second if second else 0.0,

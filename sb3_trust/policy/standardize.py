@@ -47,8 +47,8 @@ class Standardization:
         for chunk in chunks:
             own.update(chunk)
         running = self.statistics[name] = self.statistics.get(name, RunningMeanStd(epsilon=0)).copy()
-        for seen in self._region.world.gather(own):
-            running.combine(seen)
+        for mean, variance in self._region.world.stack(th.from_numpy(np.stack([own.mean, own.var]))).numpy():
+            running.update_from_moments(mean, variance, own.count)
         return running
 
     def _features(self) -> Iterator[np.ndarray]:
