@@ -58,7 +58,6 @@ SUITES = {
     "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
     + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
     "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO],
-    "other": [(env, 100_000, OURS | PEERS, 0) for env in ("Acrobot-v1", "LunarLander-v3", "InvertedDoublePendulum-v5")],
     "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]] + [("Ant-v5", 100_000, ANT_ABLATIONS, 0)],
     "policies": [
         (Market, 25_000, with_policy("MaskableMlpPolicy", OURS) | {"maskable_ppo": (MaskablePPO, {})}, 0),
