@@ -127,6 +127,13 @@ def test_functions_and_classes_are_told_apart_by_what_they_do():
         assert describe(factory(1)) == describe(factory(1)) != describe(factory(2))
 
 
+def test_sampling_a_space_does_not_change_the_settings():
+    env = type("Env", (gym.Env,), {"observation_space": gym.spaces.Box(0, 1, (2,))})
+    before = describe(env)
+    env.observation_space.sample()
+    assert describe(env) == before
+
+
 def test_the_interval_is_near_the_normal_one_for_many_seeds():
     values = np.random.default_rng(0).normal(size=400)
     expected = values.mean() + np.array([-1.96, 1.96]) * values.std() / 20

@@ -58,7 +58,8 @@ def describe(value: Any, parents: tuple[int, ...] = ()) -> Any:
     if isinstance(value, type | types.FunctionType):
         return _describe_code(value, inner)
     if hasattr(value, "__dict__"):
-        return {"class": inner(type(value)), **inner(vars(value))}
+        # A Gymnasium space gains a generator when it is first sampled, as SB3's CNN does.
+        return {"class": inner(type(value)), **inner(vars(value) | {"_np_random": None})}
     return repr(value).split(" at 0x")[0]
 
 

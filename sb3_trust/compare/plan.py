@@ -47,7 +47,7 @@ def plan(envs: Any, algos: Any, algo_kwargs: Mapping[str, Any], seeds: Any, shar
     setups = []
     for env_label, env in _labelled("environment", envs).items():
         with _starting(f"Environment {env_label!r} cannot be made"):
-            factory = _factory(env)
+            description, factory = describe(env), _factory(env)
         for label, cls in classes.items():
             kwargs = dict(algo_kwargs.get(label, {}))
             if reserved := sorted(kwargs.keys() & {"seed", "env"}):
@@ -56,7 +56,7 @@ def plan(envs: Any, algos: Any, algo_kwargs: Mapping[str, Any], seeds: Any, shar
             own["n_envs"] = count("n_envs", own["n_envs"])
             if not isinstance(own["normalize"], bool):
                 raise CompareError(f"normalize must be True or False, not {own['normalize']!r}.")
-            settings = describe({"environment": env, "algorithm": cls, "arguments": kwargs, **own})
+            settings = describe({"environment": description, "algorithm": cls, "arguments": kwargs, **own})
             header = {"env": env_label, "algo": label, "settings": settings, "versions": versions(cls, factory)}
             setups.append(Run(header, factory, cls, kwargs, seed=0, **own))
             with _starting(f"{label} cannot start on {env_label}"):
