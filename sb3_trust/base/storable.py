@@ -7,7 +7,7 @@ import torch as th
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv
 
-from sb3_trust.arguments import arguments, warn, without_foreign
+from sb3_trust.arguments import warn, without_foreign
 from sb3_trust.base import zips
 from sb3_trust.base.configured import Configured
 
@@ -20,7 +20,8 @@ class Storable(Configured):
 
     def save(self, path: zips.Path, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does. The file is replaced in one step, so a failed save leaves the earlier one whole."""
-        self.sb3_trust_format, self._argument_names, write = zips.FORMAT, list(arguments(type(self))), super().save
+        vars(self).update(zips.stamp(type(self)))
+        write = super().save
         zips.write_zip(path, lambda target: write(target, exclude, include))
 
     def set_parameters(

@@ -17,12 +17,18 @@ from sb3_trust.files import write_whole
 
 FORMAT = 1
 FORMAT_KEY = "sb3_trust_format"
+_NAMES_KEY = "_argument_names"
 
 Path = str | pathlib.Path | io.BufferedIOBase
 
 _TASK = {"policy", "env", "device", "gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "seed"}
 _REPORTING = {"verbose", "tensorboard_log", "stats_window_size"}
 _BUFFER = {"rollout_buffer_class", "rollout_buffer_kwargs"}
+
+
+def stamp(cls: type) -> dict[str, Any]:
+    """The attributes that mark a zip as written by ``cls``, for ``Saved`` to read."""
+    return {FORMAT_KEY: FORMAT, _NAMES_KEY: list(arguments(cls))}
 
 
 def write_zip(path: Path, write: Callable[[Any], None]) -> None:
@@ -90,7 +96,7 @@ class Saved:
 
     def leftovers(self, cls: type) -> set[str]:
         """Saved settings of another algorithm, which would mislead if they stayed on the model."""
-        others = {*FOREIGN, *self._raw.get("_argument_names", ())}
+        others = {*FOREIGN, *self._raw.get(_NAMES_KEY, ())}
         return others - arguments(cls).keys() - {"vf_coef", "max_grad_norm"}
 
 
