@@ -27,7 +27,7 @@ AIM = 1 - 1e-4
 class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     """A step along F⁻¹g, and then a fit of the critic. Subclasses say how much of the step is accepted."""
 
-    _update_state: ClassVar[tuple[str, ...]] = (*TrustRegionAlgorithm._update_state, "_last_step")
+    _update_state: ClassVar[tuple[str, ...]] = (*TrustRegionAlgorithm._update_state, "_velocity")
 
     _: KW_ONLY
     cg_max_steps: Annotated[int, rules.integer(1), "The most iterations of conjugate gradient."] = 10
@@ -62,7 +62,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     ] = False
 
     def __post_init__(self, _init_setup_model: bool) -> None:
-        self._last_step: np.ndarray | None = None
+        self._velocity: np.ndarray | None = None
         super().__post_init__(_init_setup_model)
 
     def _defaults(self) -> dict[str, Any]:
@@ -99,27 +99,37 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         self._log(cg_steps=solution.steps, cg_residual=solution.residual)
         self._log(backtracks=move.backtracks, is_line_search_success=float(move.fraction > 0))
         if step is None or not move.fraction:
-            self._last_step = None
+            self._velocity = None
             update.stay()
             self._log(gain_ratio=0.0, no_step_reason=_why_no_step(update, model, step))
         else:
-            step *= move.fraction
-            self._last_step = step.float().cpu().numpy() if self.momentum else None
-            self._log(gain_ratio=(region.position.objective - before.objective) / float(model.gradient @ step))
+            expected = move.fraction * float(model.gradient @ step)
+            self._log(gain_ratio=(region.position.objective - before.objective) / expected)
 
     def _step(self, update: Update, model: QuadraticModel, direction: th.Tensor) -> th.Tensor | None:
         """s = x·sqrt(2δ / xᵀFx), where δ is what is left of the radius; None if there is no such step."""
         radius = AIM * update.target_kl - update.region.position.kl
+        if self.momentum:
+            direction = self._with_momentum(model.gradient, direction)
+        curvature = model.curvature(direction)
+        if self.damped_step:
+            curvature += self.cg_damping * float(direction @ direction)
+        return direction * math.sqrt(2 * radius / curvature) if 0 < curvature < math.inf and radius > 0 else None
 
-        def to_radius(x: th.Tensor) -> th.Tensor | None:
-            curvature = model.curvature(x) + (self.cg_damping * float(x @ x) if self.damped_step else 0)
-            return x * math.sqrt(2 * radius / curvature) if 0 < curvature < math.inf and radius > 0 else None
+    def _with_momentum(self, gradient: th.Tensor, direction: th.Tensor) -> th.Tensor:
+        """v = momentum·v + x / sqrt(gᵀx), or the last term alone if v would point against g.
 
-        step, last = to_radius(direction), self._last_step
-        if step is None or not self.momentum or last is None or last.shape != step.shape:
-            return step
-        carried = step + self.momentum * th.as_tensor(last).to(step)
-        return to_radius(carried) if float(model.gradient @ carried) > 0 else step
+        gᵀx is xᵀ(F + damping·I)x, so every rollout's direction counts equally, whatever the size of its gradient.
+        """
+        gain, earlier = float(gradient @ direction), self._velocity
+        if not 0 < gain < math.inf:
+            return direction
+        velocity = direction / math.sqrt(gain)
+        if earlier is not None and earlier.shape == velocity.shape:
+            carried = velocity + self.momentum * th.as_tensor(earlier).to(velocity)
+            velocity = carried if float(gradient @ carried) > 0 else velocity
+        self._velocity = velocity.float().cpu().numpy()
+        return velocity
 
     def _max_kl(self, update: Update) -> float:
         """The KL that a whole update may not exceed."""

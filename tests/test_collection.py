@@ -39,7 +39,7 @@ LOCALS = "obs_tensor actions values log_probs clipped_actions new_obs rewards do
 @pytest.mark.parametrize("watched", [False, True])
 def test_stored_values_and_log_probs_are_the_torch_policys(head, observation, watched):
     model = collect(shake(make(TRPO, head, OBSERVATIONS[observation], n_envs=3)), Each() if watched else None)
-    assert model._fast_actor()
+    assert model._fast_runner()
     batch = next(model.rollout_buffer.get())
     actions = batch.actions.flatten() if head == "discrete" else batch.actions
     values, log_probs, _ = model.policy.evaluate_actions(batch.observations, actions)
@@ -232,7 +232,7 @@ def test_predict_keeps_sb3s_errors(bad):
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MaskableMlpPolicy"])
 def test_values_computed_late_are_those_of_each_step(policy):
-    layers = {"features_extractor_class": extractor(lambda inputs, width: [nn.Linear(inputs, width)])}
+    layers = {"activation_fn": nn.Softplus}  # Stock code, but not the fast path's.
     late, watched, plain = (
         collect(shake(make(policy=policy, n_envs=2, policy_kwargs=layers, fast_path=fast)), callback).rollout_buffer
         for fast, callback in ((True, None), (True, Each()), (False, None))
@@ -240,6 +240,23 @@ def test_values_computed_late_are_those_of_each_step(policy):
     for name in ("actions", "values", "log_probs", "advantages"):
         assert same(getattr(late, name), getattr(watched, name))
         th.testing.assert_close(getattr(late, name), getattr(plain, name))
+
+
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_policy_acts_through_its_own_extractors(head, watched):
+    layers = extractor(lambda inputs, width: [nn.Linear(inputs, width), nn.Dropout(0.5)])
+    model = shake(make(TRPO, head, n_envs=2, policy_kwargs={"features_extractor_class": layers}))
+    seen = []
+    buffer = collect(model, Each(lambda c: not seen.append(c.locals["values"])) if watched else None).rollout_buffer
+    assert not model._fast_runner().mlp.flat
+    inputs = buffer.observations[:, 0].copy()
+    if watched:
+        th.testing.assert_close(th.stack(seen)[:, 0], model.policy.predict_values(th.tensor(inputs)))
+    model.policy.pi_features_extractor.train()  # predict() must put it back, as SB3's does.
+    for _ in range(2):
+        got = model.predict(inputs[::-1], deterministic=True)[0]
+        np.testing.assert_allclose(got, model.policy.predict(inputs[::-1], deterministic=True)[0], atol=1e-5)
 
 
 def test_flattened_images_are_scaled_as_in_sb3():

@@ -97,19 +97,15 @@ def test_the_step_matches_a_dense_solve(rule, head, fast_path):
     assert log(model, "gain_ratio") == pytest.approx(1, abs=0.3)
 
 
-def test_momentum_adds_the_last_step_and_keeps_the_radius():
+def test_momentum_adds_the_earlier_directions_and_keeps_the_radius():
     model = shake(make(NPG, "box", momentum=0.5, **EXACT))
-    names = actor_names(model)
-    start = flat(model, names)
-    collect(model).train()
-    middle, (gradient, hessian) = flat(model, names), dense(collect(model), names)
-    model.train()
-
-    def to_radius(x):
-        return x * (2 * 0.01 / (x @ hessian @ x)).sqrt()
-
-    natural = to_radius(th.linalg.solve(hessian + 0.1 * th.eye(len(gradient)), gradient))
-    close(flat(model, names) - middle, to_radius(natural + 0.5 * (middle - start)), 1e-3)
+    names, velocity = actor_names(model), 0
+    for _ in range(3):
+        before, (gradient, hessian) = flat(model, names), dense(collect(model), names)
+        model.train()
+        natural = th.linalg.solve(hessian + 0.1 * th.eye(len(gradient)), gradient)
+        velocity = 0.5 * velocity + natural / (gradient @ natural).sqrt()
+        close(flat(model, names) - before, velocity * (2 * 0.01 / (velocity @ hessian @ velocity)).sqrt(), 1e-3)
 
 
 @pytest.mark.parametrize("head", ["box", "multi_discrete", "multi_binary", "sde"])

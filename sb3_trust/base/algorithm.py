@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -17,7 +18,7 @@ from sb3_trust.base.storable import Storable
 from sb3_trust.collect.loop import collect
 from sb3_trust.distributed import World, join
 from sb3_trust.distributed.team import Team, TeamProgressBar
-from sb3_trust.mlp import MlpActor, MlpNetwork, recognize
+from sb3_trust.mlp import MlpNetwork, MlpRunner, recognize
 from sb3_trust.policy.actions import MaskChecker
 from sb3_trust.policy.kinds import MASKED, check_masking, kind_of
 from sb3_trust.policy.network import AutogradNetwork
@@ -30,14 +31,14 @@ from sb3_trust.tuning import tuning
 
 Self = TypeVar("Self", bound="TrustRegionAlgorithm")
 
-_TRANSIENT = ("_actor", "_world", "_team", "_team_env", "_use_masking")
+_TRANSIENT = ("_runner", "_check_masks", "_world", "_team", "_team_env", "_use_masking")
 
 
 class TrustRegionAlgorithm(Storable):
     _update_state: ClassVar[tuple[str, ...]] = ("_statistics", "_n_rollouts", "_n_updates")
     """Attributes that an update replaces, and never edits in place."""
 
-    _actor: MlpActor | None = None
+    _runner: MlpRunner | None = None
     _world = World()
     _team: Team | None = None
     _team_env: VecEnv | None = None
@@ -54,16 +55,22 @@ class TrustRegionAlgorithm(Storable):
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
 
-    def _fast_actor(self, recheck: bool = True) -> MlpActor | None:
+    def _fast_runner(self, recheck: bool = True) -> MlpRunner | None:
         """The one place where the fast path is chosen. Without ``recheck``, an earlier "no" stands."""
         if not self.fast_path:
             return None
-        actor = self._actor
-        stale = actor is not None and not (actor.mlp.policy is self.policy and actor.mlp.is_current())
-        if recheck or stale or "_actor" not in vars(self):
+        runner = self._runner
+        stale = runner is not None and not (runner.mlp.policy is self.policy and runner.mlp.is_current())
+        if recheck or stale or "_runner" not in vars(self):
             mlp = recognize(self.policy)
-            self._actor = MlpActor(mlp) if mlp else None
-        return self._actor
+            self._runner = MlpRunner(mlp) if mlp else None
+        return self._runner
+
+    @functools.cached_property
+    def _check_masks(self) -> MaskChecker:
+        if kind_of(self.policy_class) is not MASKED:
+            raise ValueError("action_masks needs a Maskable policy, such as MaskableMlpPolicy.")
+        return MaskChecker(self.action_space)
 
     def predict(
         self,
@@ -79,11 +86,9 @@ class TrustRegionAlgorithm(Storable):
         """
         extra = {}
         if action_masks is not None:
-            if kind_of(self.policy_class) is not MASKED:
-                raise ValueError("action_masks needs a Maskable policy, such as MaskableMlpPolicy.")
-            extra["action_masks"] = MaskChecker(self.action_space)(action_masks, "in predict()")
-        if (actor := self._fast_actor(recheck=False)) and not self.policy.training:
-            actions = actor.predict(observation, deterministic, extra.get("action_masks"))
+            extra["action_masks"] = self._check_masks(action_masks, "in predict()")
+        if (runner := self._fast_runner(recheck=False)) and runner.mlp.in_eval_mode():
+            actions = runner.predict(observation, deterministic, extra.get("action_masks"))
             if actions is not None:
                 return actions, state
         return self.policy.predict(observation, state, episode_start, deterministic, **extra)
@@ -180,17 +185,18 @@ class TrustRegionAlgorithm(Storable):
         with self._all_or_nothing(), th.no_grad(), unvalidated():
             self._update_learning_rate(self.policy.optimizer)
             learning_rate = float(self.policy.optimizer.param_groups[0]["lr"])
-            samples, actor = kind_of(self.policy_class).samples(self.policy, self.rollout_buffer), self._fast_actor()
-            network = MlpNetwork(actor.mlp, samples) if actor else AutogradNetwork(samples, self._world)
+            samples, runner = kind_of(self.policy_class).samples(self.policy, self.rollout_buffer), self._fast_runner()
+            mlp = runner.mlp if runner and runner.mlp.flat else None
+            network = MlpNetwork(mlp, samples) if mlp else AutogradNetwork(samples, self._world)
             region = TrustRegion(samples, network, self._world, self.normalize_advantage, self.ent_coef)
             update = Update(region, self._current_target_kl())
             if self.standardize:
                 self._statistics = update.standardize(self._statistics, self._untouched() and learning_rate > 0)
-            if actor is None:
+            if mlp is None:
                 update.refresh_running_statistics()
             yield update
             self._n_rollouts += 1
-            self._log(**update.report(), learning_rate=learning_rate, fast_path=int(actor is not None))
+            self._log(**update.report(), learning_rate=learning_rate, fast_path=int(mlp is not None))
         self._mark_untouched(False)
         if isinstance(getattr(self.policy, "log_std", None), th.Tensor):
             self._log(std=self.policy.log_std.exp().mean().item())

@@ -7,8 +7,8 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.utils import obs_as_tensor
 
-from sb3_trust.mlp.acting import MlpActor, as_batch
 from sb3_trust.mlp.network import MlpNetwork
+from sb3_trust.mlp.runner import MlpRunner, as_batch
 from sb3_trust.policy.network import chunk_size
 from sb3_trust.policy.samples import Samples
 from sb3_trust.switches import unvalidated, without_onednn
@@ -100,28 +100,30 @@ class StockAgent(Agent):
 
 
 class FastAgent(StockAgent):
-    def __init__(self, model: Any, actor: MlpActor) -> None:
+    def __init__(self, model: Any, runner: MlpRunner) -> None:
         super().__init__(model)
-        self._actor, self._noises = actor, actor.noises(model.n_envs)
+        self._runner, self._noises = runner, runner.noises(model.n_envs)
 
     def is_current(self) -> bool:
-        return super().is_current() and self._actor.mlp.is_current()
+        return super().is_current() and self._runner.mlp.is_current()
 
     def act(self, masks: np.ndarray | None) -> np.ndarray:
-        return self._actor.act(self.model._last_obs, next(self._noises), masks)
+        return self._runner.act(self.model._last_obs, next(self._noises), masks)
 
     def step(self, obs_tensor: Any, masks: np.ndarray | None) -> Step:
         actions = self.act(masks)
-        return actions, th.from_numpy(self._actor.values(self.model._last_obs)), self._actor.log_probs(actions, masks)
+        return actions, th.from_numpy(self._runner.values(self.model._last_obs)), self._runner.log_probs(actions, masks)
 
     def terminal_value(self, observation: Any, env: int) -> float:
-        return self._actor.values(as_batch(observation)).item()
+        return self._runner.values(as_batch(observation)).item()
 
     def last_values(self) -> th.Tensor:
-        return th.from_numpy(self._actor.values(self.model._last_obs))
+        return th.from_numpy(self._runner.values(self.model._last_obs))
 
     def _evaluate(self, samples: Samples) -> list[tuple[th.Tensor, th.Tensor]]:
-        network, head = MlpNetwork(self._actor.mlp, samples), self._actor.mlp.head
+        if not self._runner.mlp.flat:
+            return super()._evaluate(samples)
+        network, head = MlpNetwork(self._runner.mlp, samples), self._runner.mlp.head
         return [
             (network.critic(batch, {}).outputs, head.log_prob(network.outputs(batch), samples.actions[batch.rows]))
             for batch in samples.chunks(network.chunk)

@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from sb3_trust.collect.agents import Agent, FastAgent, RecurrentAgent, StockAgent
 from sb3_trust.collect.callbacks import is_empty, may_watch
 from sb3_trust.finite import all_finite, require_finite
-from sb3_trust.policy.actions import MaskChecker, env_actions
+from sb3_trust.policy.actions import env_actions
 from sb3_trust.policy.kinds import MASKED, RECURRENT, kind_of
 from sb3_trust.stock import runs_stock_code
 
@@ -22,7 +22,7 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
     """Fill the buffer and compute its advantages. Returns False at once if a callback says stop."""
     assert model._last_obs is not None, "No previous observation was provided"
     kind = kind_of(model.policy_class)
-    check_masks = MaskChecker(model.action_space) if kind is MASKED and model._use_masking else None
+    check_masks = model._check_masks if kind is MASKED and model._use_masking else None
     model.policy.set_training_mode(False)
     rollout_buffer.reset()
     if model.use_sde:
@@ -100,8 +100,8 @@ def _agent(model: Any) -> Agent:
     for name, parameter in model.policy.named_parameters():
         if not is_lazy(parameter) and not math.isfinite(parameter.detach().abs().sum()):
             raise ValueError(f"The policy cannot act: its parameter {name} is not finite.")
-    if actor := model._fast_actor():
-        return FastAgent(model, actor)
+    if runner := model._fast_runner():
+        return FastAgent(model, runner)
     if model.fast_path and runs_stock_code(model.policy):
         return StockAgent(model)
     return RecurrentAgent(model) if kind_of(model.policy_class) is RECURRENT else Agent(model)

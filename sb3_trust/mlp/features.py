@@ -1,11 +1,14 @@
-"""SB3's preprocessing and flattening of observations, in NumPy."""
+"""From observations to features in NumPy: SB3's preprocessing and flattening, or a call to the policy's extractor."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
+
+from sb3_trust.policy.samples import map_observations
 
 Encoder = Callable[[Any], np.ndarray]
 """From a batch of observations to a float32 matrix."""
@@ -23,6 +26,15 @@ def encoder(space: spaces.Space, normalize_images: bool, keys: list[str]) -> Enc
     if normalize_images and is_image_space(space):
         return lambda batch: _flatten(batch) / np.float32(255)
     return _flatten
+
+
+def extracting(policy: Any, extractor: th.nn.Module) -> Encoder:
+    def extract(batch: Any) -> np.ndarray:
+        tensors = map_observations(lambda array: th.from_numpy(np.array(array)), batch)  # It may edit its input.
+        with th.no_grad():
+            return extractor(preprocess_obs(tensors, policy.observation_space, policy.normalize_images)).numpy()
+
+    return extract
 
 
 def _flatten(batch: np.ndarray) -> np.ndarray:

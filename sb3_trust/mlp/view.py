@@ -7,19 +7,28 @@ import torch as th
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor
 from torch import nn
 
-from sb3_trust.mlp.features import encoder
+from sb3_trust.mlp.features import encoder, extracting
 from sb3_trust.mlp.heads import head_of
 from sb3_trust.mlp.tower import Tower, activation_of
 from sb3_trust.stock import GLOBAL_HOOK_TABLES, hook_tables, runs_stock_code
 
 
 class Mlp:
-    """A recognised policy: features, two towers and a head."""
+    """A recognised policy: features, two towers and a head.
+
+    It is ``flat`` if its features are just the flattened observation. Any other extractor is called as it is, which
+    serves for acting but not for an update.
+    """
 
     def __init__(self, policy: Any, actor: Tower, critic: Tower, head: Any) -> None:
         self.policy, self.actor, self.critic, self.head = policy, actor, critic, head
-        keys = list(getattr(policy.pi_features_extractor, "extractors", ()))
-        self.features = encoder(policy.observation_space, policy.normalize_images, keys)
+        extractors = policy.pi_features_extractor, policy.vf_features_extractor
+        self.flat = all(map(_only_flattens, (policy.features_extractor, *extractors)))
+        if self.flat:
+            keys = list(getattr(policy.pi_features_extractor, "extractors", ()))
+            self.features = self.critic_features = encoder(policy.observation_space, policy.normalize_images, keys)
+        else:
+            self.features, self.critic_features = (extracting(policy, extractor) for extractor in extractors)
         modules = list(policy.modules())
         self._hooks = [table for module in modules for table in hook_tables(module)] + GLOBAL_HOOK_TABLES
         self._tables = [table for module in modules for table in (module._modules, module._parameters) if table]
@@ -32,6 +41,9 @@ class Mlp:
 
     def _read_stamp(self) -> list[int]:
         return [*map(th.Tensor.data_ptr, self._parameters), *map(len, self._attributes), *map(len, self._tables)]
+
+    def in_eval_mode(self) -> bool:
+        return not any(map(operator.itemgetter("training"), self._attributes))
 
     def is_current(self) -> bool:
         """False once a hook, method, layer or parameter has been added or replaced. Edits in place need no notice."""
@@ -48,8 +60,7 @@ def recognize(policy: Any) -> Mlp | None:
     parameters = list(policy.parameters())
     if not all(type(p) is nn.Parameter and p.is_cpu and p.dtype == th.float32 and not _hooked(p) for p in parameters):
         return None
-    extractors = policy.features_extractor, policy.pi_features_extractor, policy.vf_features_extractor
-    if not all(map(_only_flattens, extractors)) or type(policy.mlp_extractor) is not MlpExtractor:
+    if type(policy.mlp_extractor) is not MlpExtractor:
         return None
     actor = _tower(policy.mlp_extractor.policy_net, policy.action_net)
     critic = _tower(policy.mlp_extractor.value_net, policy.value_net)

@@ -15,7 +15,7 @@ _NOISE_BLOCK = 1 << 14
 """About how many random numbers are drawn at a time. They come from torch's generator, which SB3 seeds."""
 
 
-class MlpActor:
+class MlpRunner:
     def __init__(self, mlp: Mlp) -> None:
         self.mlp = mlp
         self._features, self._step, self._act = mlp.features, mlp.actor.step, mlp.head.act
@@ -42,7 +42,7 @@ class MlpActor:
         return th.from_numpy(self.mlp.head.step_log_prob(*self._trace, actions.reshape(len(actions), -1), masks))
 
     def values(self, observations: Any) -> np.ndarray:
-        return self.mlp.critic.step(self._features(observations))[1]
+        return self.mlp.critic.step(self.mlp.critic_features(observations))[1]
 
     def predict(self, observation: Any, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
         """As the policy's ``predict``. Input that is not plainly right gives None, and is left to SB3 to judge."""
