@@ -8,13 +8,10 @@ import numpy as np
 
 def all_finite(values: Any) -> bool:
     """Whether an array, or every array of a dict, is finite. Cheap enough to call at every step."""
-    if isinstance(values, dict):
-        return all(map(all_finite, values.values()))
-    values = np.asarray(values)
-    if values.dtype.kind != "f":
-        return True
+    if type(values) is not np.ndarray:
+        return all(map(all_finite, values.values())) if isinstance(values, dict) else all_finite(np.asarray(values))
     # A Python sum beats NumPy's call overhead on a few values. It can overflow, so a failure is checked properly.
-    if values.size <= 32 and math.isfinite(sum(values.ravel().tolist())):
+    if values.dtype.kind != "f" or (values.size <= 32 and math.isfinite(sum(values.ravel().tolist()))):
         return True
     return math.isfinite(values.min()) and math.isfinite(values.max())
 

@@ -1,20 +1,32 @@
 """Settings of torch and SB3 that we change for the length of a block."""
 
 import contextlib
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch as th
 
+_lock = threading.Lock()
+_covered: dict[tuple[int, str], list[Any]] = {}
+"""For each setting in use, the values that the open blocks found."""
+
 
 @contextlib.contextmanager
 def setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
+    """Blocks in several threads may end in any order: the last to end puts back what the first found."""
+    key = id(owner), name
+    with _lock:
+        before = getattr(owner, name)
+        setattr(owner, name, value)
+        _covered.setdefault(key, []).append(before)
     try:
         yield
     finally:
-        setattr(owner, name, before)
+        with _lock:
+            setattr(owner, name, _covered[key].pop())
+            if not _covered[key]:
+                del _covered[key]
 
 
 def unvalidated() -> contextlib.AbstractContextManager[None]:

@@ -3,6 +3,7 @@
 import copy
 import io
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium as gym
 import numpy as np
@@ -167,3 +168,15 @@ def test_masks_and_recurrence_do_not_combine():
         make(policy="MlpLstmPolicy", env=MaskedToy()).learn(64)
     with pytest.raises(ValueError, match="needs a Maskable policy"):
         make().predict(np.zeros(3), action_masks=np.ones(3))
+
+
+def test_models_in_two_threads_leave_torchs_checks_on():
+    """The first to begin its update ends first, as RL Zoo's parallel trials may."""
+    first, second = (collect(make())._update() for _ in range(2))
+    with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
+        one.submit(first.__enter__).result()
+        other.submit(second.__enter__).result()
+        one.submit(first.__exit__, None, None, None).result()
+        assert not th.distributions.Distribution._validate_args
+        other.submit(second.__exit__, None, None, None).result()
+    assert th.distributions.Distribution._validate_args

@@ -66,7 +66,7 @@ def collect(model: Any, env: VecEnv, callback: BaseCallback, rollout_buffer: Any
         if not all_finite(rewards):
             _fail(model, "reward", rewards, n_steps)
         model._update_info_buffer(infos, dones)
-        if np.count_nonzero(dones):
+        if any(dones.tolist()):
             _bootstrap(model, agent, rewards, dones, infos, n_steps)
         if lean or (own_buffer and isinstance(agent, FastAgent)):
             _store(rollout_buffer, model._last_obs, actions, rewards, model._last_episode_starts, action_masks)

@@ -18,24 +18,27 @@ _aten = th.ops.aten
 
 
 class Activation(NamedTuple):
-    apply: Callable[[np.ndarray], Any]
-    """In place."""
+    apply: Callable[[np.ndarray, np.ndarray], Any]
+    """``apply(x, out)``, as a ufunc is called."""
     chain: Callable[[th.Tensor, th.Tensor], th.Tensor]
     """``chain(x, output)`` is x times the slope at the point that gave ``output``."""
 
 
 def activation_of(module: nn.Module) -> Activation | None:
     if type(module) is nn.Tanh:
-        return Activation(lambda x: np.tanh(x, out=x), _aten.tanh_backward.default)
+        return Activation(np.tanh, _aten.tanh_backward.default)
     if type(module) is nn.ReLU:
-        return Activation(lambda x: np.maximum(x, 0, out=x), lambda x, y: _aten.threshold_backward.default(x, y, 0))
+        return Activation(
+            lambda x, out: np.maximum(x, 0, out=out), lambda x, y: _aten.threshold_backward.default(x, y, 0)
+        )
     if type(module) is nn.LeakyReLU and 0 <= (slope := module.negative_slope) <= 1:
         return Activation(
-            lambda x: np.maximum(x, slope * x, out=x), lambda x, y: _aten.leaky_relu_backward.default(x, y, slope, True)
+            lambda x, out: np.maximum(x, slope * x, out=out),
+            lambda x, y: _aten.leaky_relu_backward.default(x, y, slope, True),
         )
     if type(module) is nn.ELU and module.alpha == 1:
         return Activation(
-            lambda x: np.maximum(x, np.expm1(np.minimum(x, 0)), out=x),
+            lambda x, out: np.maximum(x, np.expm1(np.minimum(x, 0)), out=out),
             lambda x, y: _aten.elu_backward.default(x, 1, 1, 1, True, y),
         )
     return None
@@ -55,11 +58,9 @@ class Tower:
         for weight, bias, apply in self._hidden:
             x = x.dot(weight)
             x += bias
-            apply(x)
+            apply(x, x)
         weight, bias = self._arrays[-1]
-        outputs = x.dot(weight)
-        outputs += bias
-        return x, outputs
+        return x, x.dot(weight) + bias
 
     def forward(self, x: th.Tensor) -> list[th.Tensor]:
         """The trace: the input of every layer, and then the outputs."""
@@ -67,7 +68,8 @@ class Tower:
         for index, (weight, bias) in enumerate(self._layers):
             trace.append(linear(trace[-1], weight, bias))
             if index < len(self._activations):
-                self._activations[index].apply(trace[-1].numpy())
+                array = trace[-1].numpy()
+                self._activations[index].apply(array, array)
         return trace
 
     def pull(self, trace: list[th.Tensor], cotangent: th.Tensor, into: Parts, latent: th.Tensor | None = None) -> None:
