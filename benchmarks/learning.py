@@ -22,6 +22,8 @@ from sb3_trust.compare import compare, report, store, tables
 RESULTS = pathlib.Path(__file__).parent / "results"
 SEEDS = (101, 102, 103)
 MUJOCO = [f"{name}-v5" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant")]
+OTHERS = ["Acrobot-v1", "LunarLander-v3"]
+OTHERS += [f"{name}-v5" for name in ("InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer")]
 OURS = {name: (name, {}) for name in ("trpo", "npg", "kl_ppo")}
 PEERS = {name: (name, {}) for name in ("contrib_trpo", "ppo")}
 A2C = {"a2c": ("a2c", {})}
@@ -57,6 +59,7 @@ EXTRACTOR = {"policy_kwargs": {"features_extractor_class": Extractor}}
 SUITES = {
     "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
     + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
+    "other": [(env, 100_000, OURS | PEERS, 0) for env in OTHERS],
     "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO],
     "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]] + [("Ant-v5", 100_000, ANT_ABLATIONS, 0)],
     "policies": [

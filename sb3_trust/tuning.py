@@ -17,6 +17,6 @@ class Tuning(NamedTuple):
 def tuning(action_space: spaces.Space) -> Tuning:
     """The more action dimensions, the noisier the gradient, and the smoother the policy and its steps should be."""
     if not isinstance(action_space, spaces.Box):
-        return Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.7, headroom=7.0)
-    few = {1: Tuning(0.03, 0.1, 0.5, 1.5), 2: Tuning(0.03, 0.3, 0.6, 3.0)}
-    return few.get(spaces.flatdim(action_space), Tuning(0.025, 0.5, 0.7, 7.0))
+        return Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.55, headroom=3.5)
+    few = {1: Tuning(0.03, 0.1, 0.45, 1.5), 2: Tuning(0.03, 0.3, 0.5, 3.0)}
+    return few.get(spaces.flatdim(action_space), Tuning(0.025, 0.5, 0.55, 3.5))
