@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from sb3_trust import TRPO, AdaptiveKLPPO
+from sb3_trust import TRPO
 from sb3_trust.policy import standardize
 
 
@@ -12,7 +12,7 @@ class NoHeadroom(TRPO):
             super().train()
 
 
-class NoHeavyTails(AdaptiveKLPPO):
+class NoHeavyTails(TRPO):
     def train(self):
         with mock.patch.object(standardize, "_tail_variance", lambda squares: 0):
             super().train()

@@ -22,7 +22,7 @@ from sb3_trust.compare import compare, report, store, tables
 RESULTS = pathlib.Path(__file__).parent / "results"
 SEEDS = (101, 102, 103)
 MUJOCO = [f"{name}-v5" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant")]
-OTHERS = ["Acrobot-v1", "LunarLander-v3"]
+OTHERS = ["Acrobot-v1", "LunarLander-v3", "Taxi-v4"]
 OTHERS += [f"{name}-v5" for name in ("InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer")]
 OURS = {name: (name, {}) for name in ("trpo", "npg", "kl_ppo")}
 PEERS = {name: (name, {}) for name in ("contrib_trpo", "ppo")}
@@ -46,12 +46,14 @@ TRPO_ABLATIONS = {
     "no momentum": ("trpo", {"momentum": 0.0}),
     "no headroom": (ablations.NoHeadroom, {}),
     "log_std_init=0": ("trpo", {"policy_kwargs": {"log_std_init": 0.0}}),
+    "usual Adam": ("trpo", {"learning_rate": 1e-3, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-5}}}),
     "usual settings": ("trpo", {"n_steps": 2048, "cg_damping": 0.1, "gamma": 0.99, "gae_lambda": 0.95}),
 }
 ANT_ABLATIONS = {
+    "trpo": ("trpo", {}),
+    "no heavy tails": (ablations.NoHeavyTails, {}),
     "kl_ppo": ("kl_ppo", {}),
     "kl_ppo, no max_ratio": ("kl_ppo", {"max_ratio": float("inf")}),
-    "kl_ppo, no heavy tails": (ablations.NoHeavyTails, {}),
 }
 EXTRACTOR = {"policy_kwargs": {"features_extractor_class": Extractor}}
 
@@ -60,8 +62,10 @@ SUITES = {
     "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
     + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
     "other": [(env, 100_000, OURS | PEERS, 0) for env in OTHERS],
-    "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO],
-    "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]] + [("Ant-v5", 100_000, ANT_ABLATIONS, 0)],
+    "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO]
+    + [("Hopper-v5", 1_000_000, {"constant radius": ("trpo", {"target_kl": 0.025})}, 10)],
+    "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]]
+    + [("Pendulum-v1", 40_000, TRPO_ABLATIONS, 0), ("Ant-v5", 300_000, ANT_ABLATIONS, 0)],
     "policies": [
         (Market, 25_000, with_policy("MaskableMlpPolicy", OURS) | {"maskable_ppo": (MaskablePPO, {})}, 0),
         (Corridor, 12_000, with_policy("MlpLstmPolicy", OURS | {"recurrent_ppo": (RecurrentPPO, {})}), 0),
@@ -95,9 +99,8 @@ def show(folder):
     summary = tables.summary(records)
     print(grid(summary, lambda row: f"{number(row.final_return)} [{number(row.ci_low)}, {number(row.ci_high)}]"))
     if summary["eval_return"].notna().any():
-        print(
-            "\nDeterministic return", tables.runs(records).groupby("env")["eval_return"].agg(["mean", list]), sep="\n"
-        )
+        returns = tables.runs(records).groupby(["env", "algo"])["eval_return"]
+        print("\nDeterministic return", returns.agg(["mean", lambda seeds: list(seeds.round())]), sep="\n")
     elif "ppo" in set(summary["algo"]):
         races = pd.concat(tables.summary(records, peer).query(f"algo == {own!r}") for own, peer in RIVAL.items())
         print("\nThe share of its rival's steps in which each reaches the rival's final return")

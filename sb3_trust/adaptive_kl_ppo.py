@@ -129,7 +129,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
     def _limit(self, update: Update, origin: Origin) -> Move:
         """Shorten a step that went too far. The critic keeps its fit, unless the actor reads its weights."""
         adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
-        max_kl = self.max_kl_factor * update.target_kl if adapting and self.max_kl_factor < math.inf else math.inf
+        max_kl = update.max_kl(self.max_kl_factor) if adapting else math.inf
         region, step = update.region, origin.displacement()
         actor = set(region.network.actor_parameters)
         move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)

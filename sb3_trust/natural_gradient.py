@@ -30,7 +30,9 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     _update_state: ClassVar[tuple[str, ...]] = (*TrustRegionAlgorithm._update_state, "_velocity")
 
     _: KW_ONLY
-    cg_max_steps: Annotated[int, rules.integer(1), "The most iterations of conjugate gradient."] = 10
+    cg_max_steps: Annotated[
+        int | Auto, rules.integer(1), "The most iterations of conjugate gradient. None is 6, or 10 under `textbook`."
+    ] = None
     cg_damping: Annotated[
         float | Auto,
         rules.NON_NEGATIVE,
@@ -41,19 +43,19 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         int | Auto,
         rules.integer(1),
         "Conjugate gradient uses one sample in this many; the gradient, the step's length and the KL use all. None "
-        "keeps about 2,048 samples, or fewer of large images.",
+        "keeps half, but at least 256 samples and at most 2,048, or fewer of images; it is 1 under `textbook`.",
     ] = None
     n_critic_updates: Annotated[
         int | Auto,
         rules.integer(0),
-        "Epochs of the critic's fit on each rollout. None is 6, or 3 if the observations hold images; "
+        "Epochs of the critic's fit on each rollout. None is 4, or 3 if the observations hold images; "
         "it is 10 under `textbook`.",
     ] = None
     momentum: Annotated[
         float | Auto,
         rules.BELOW_ONE,
-        "How much of the last step is added to this one before it is scaled to the radius. None is 0.5 to 0.7, by "
-        "the action space, or 0 under `textbook`.",
+        "The decay of the running sum of natural gradients along which steps are taken. None is 0.4 or 0.55, by the "
+        "action space, or 0 under `textbook`.",
     ] = None
     damped_step: Annotated[
         bool,
@@ -68,14 +70,19 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     def _defaults(self) -> dict[str, Any]:
         shared = super()._defaults()
         if self.textbook:
-            return shared | {"cg_damping": 0.1, "momentum": 0.0, "sub_sampling_factor": 1, "n_critic_updates": 10}
-        space = self.observation_space
-        kept = min(max(3_000_000 // spaces.flatdim(space), 64), 256) if has_images(space) else 2048
+            solver = {"cg_max_steps": 10, "cg_damping": 0.1, "sub_sampling_factor": 1}
+            return shared | solver | {"momentum": 0.0, "n_critic_updates": 10}
+        space, size = self.observation_space, (self.n_steps or shared["n_steps"]) * self.n_envs
+        if has_images(space):
+            kept = min(max(3_000_000 // spaces.flatdim(space), 64), 256)
+        else:
+            kept = min(max(math.ceil(size / 2), 256), 2048)
         return shared | {
+            "cg_max_steps": 6,
             "cg_damping": tuning(self.action_space).cg_damping,
             "momentum": tuning(self.action_space).momentum,
-            "n_critic_updates": 3 if has_images(space) else 6,
-            "sub_sampling_factor": math.ceil((self.n_steps or shared["n_steps"]) * self.n_envs / kept),
+            "n_critic_updates": 3 if has_images(space) else 4,
+            "sub_sampling_factor": math.ceil(size / kept),
         }
 
     def train(self) -> None:

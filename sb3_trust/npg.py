@@ -50,8 +50,7 @@ class NPG(NaturalGradientAlgorithm):
         return direction / self.kl_coef if model.curvature(direction) > 0 else None
 
     def _max_kl(self, update: Update) -> float:
-        unlimited = self.step_rule == "fixed" or self.max_kl_factor == math.inf
-        return math.inf if unlimited else self.max_kl_factor * update.target_kl
+        return math.inf if self.step_rule == "fixed" else update.max_kl(self.max_kl_factor)
 
     def _accept(self, update: Update, origin: Origin, step: Parts) -> Move:
         move = update.region.limit(origin, step, self._max_kl(update))

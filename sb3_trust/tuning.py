@@ -10,13 +10,18 @@ class Tuning(NamedTuple):
     """The first update's radius."""
     cg_damping: float
     momentum: float
-    headroom: float
-    """How many times wider than in the first rollout the actor's initial weights expect a feature to become."""
+    actor_headroom: float
+    """How many times wider than in the first rollout the initial weights expect a feature to become."""
+    critic_headroom: float
 
 
 def tuning(action_space: spaces.Space) -> Tuning:
     """The more action dimensions, the noisier the gradient, and the smoother the policy and its steps should be."""
     if not isinstance(action_space, spaces.Box):
-        return Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.55, headroom=3.5)
-    few = {1: Tuning(0.03, 0.1, 0.45, 1.5), 2: Tuning(0.03, 0.3, 0.5, 3.0)}
-    return few.get(spaces.flatdim(action_space), Tuning(0.025, 0.5, 0.55, 3.5))
+        return Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.55, actor_headroom=3.5, critic_headroom=1.0)
+    dimensions = spaces.flatdim(action_space)
+    if dimensions == 1:
+        return Tuning(target_kl=0.03, cg_damping=0.1, momentum=0.4, actor_headroom=1.5, critic_headroom=1.0)
+    if dimensions <= 3:
+        return Tuning(target_kl=0.025, cg_damping=0.3, momentum=0.4, actor_headroom=3.5, critic_headroom=3.0)
+    return Tuning(target_kl=0.025, cg_damping=0.5, momentum=0.55, actor_headroom=3.5, critic_headroom=3.0)

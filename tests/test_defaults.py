@@ -110,3 +110,25 @@ def test_max_ratio_caps_the_pull_of_a_sample():
         return into[bias]
 
     th.testing.assert_close(gradient(1.5), gradient(np.inf) * 0.75, rtol=0.02, atol=0)
+
+
+@pytest.mark.parametrize(
+    "kwargs, beta",
+    [
+        ({}, 0.7),
+        ({"textbook": True}, 0.9),
+        ({"policy_kwargs": {"optimizer_kwargs": {"eps": 1e-5}}}, 0.9),
+        ({"policy_kwargs": {"optimizer_class": th.optim.AdamW}}, 0.9),
+        ({"policy": Pretrained}, 0.9),
+    ],
+)
+def test_only_the_default_optimizer_is_tuned(kwargs, beta, tmp_path):
+    model = make(**kwargs)
+    for each in (model, loaded(model, tmp_path)):
+        assert each.policy.optimizer.param_groups[0]["betas"] == (beta, 0.999)
+
+
+def test_rare_states_of_a_discrete_space_are_magnified_at_most_tenfold():
+    with collect(make(TRPO, "box", spaces.Discrete(500)))._update() as update:
+        scale = update.coordinates.changes[0].scale
+    assert scale.min() == pytest.approx(0.1) and scale.median() == pytest.approx(0.1)

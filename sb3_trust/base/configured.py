@@ -47,7 +47,7 @@ class Configured(OnPolicyAlgorithm):
     learning_rate: Annotated[
         float | Schedule | Auto,
         rules.or_schedule(rules.NON_NEGATIVE),
-        "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.002, or "
+        "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.003, or "
         "0.0005 if the observations hold images; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO.",
     ] = None
     n_steps: Annotated[
@@ -93,7 +93,7 @@ class Configured(OnPolicyAlgorithm):
     fast_path: Annotated[
         bool,
         rules.BOOLEAN,
-        "Run stock MLP policies on their weights directly, and batch the values of other stock policies. "
+        "Run the MLPs of stock policies on their weights directly, and compute their values in batches. "
         "False calls the policy at every step, and uses autograd.",
     ] = True
     distributed: Annotated[
@@ -146,7 +146,7 @@ class Configured(OnPolicyAlgorithm):
             return published | {"standardize": False}
         n_steps = max(1024 // self.n_envs, 32)
         return {
-            "learning_rate": 5e-4 if initial.has_images(self.observation_space) else 2e-3,
+            "learning_rate": 5e-4 if initial.has_images(self.observation_space) else 3e-3,
             "n_steps": n_steps,
             "batch_size": min(max((self.n_steps or n_steps) * self.n_envs // 4, 16), 256),
             "gamma": 0.995,
@@ -197,6 +197,8 @@ class Configured(OnPolicyAlgorithm):
         self._maybe_recommend_cpu()
         initial.remember_own_critic(self.policy)
         initial.fuse_optimizer(self.policy.optimizer)
+        if not self.textbook and not kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+            initial.quicken_optimizer(self.policy)
         ours = new and initial.is_stock_built(self.policy)
         if ours and not self.textbook and isinstance(self.action_space, spaces.Box) and "log_std_init" not in kwargs:
             initial.fit_exploration(self.policy)

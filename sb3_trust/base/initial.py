@@ -64,6 +64,12 @@ def fit_exploration(policy: Any) -> None:
     policy.action_net.bias.data.copy_(th.as_tensor(centre))
 
 
+def quicken_optimizer(policy: Any) -> None:
+    """An update takes few minibatch steps, and with Adam's usual β₁ many of them would follow the last rollout."""
+    for group in policy.optimizer.param_groups if is_stock_built(policy) else ():
+        group["betas"] = (0.7, 0.999)
+
+
 def fuse_optimizer(optimizer: th.optim.Optimizer) -> None:
     """Adam's fused kernel takes the same step in a third of the time."""
     if type(optimizer) not in (th.optim.Adam, th.optim.AdamW) or optimizer.state:

@@ -15,13 +15,13 @@ class Vector(NamedTuple):
     """Views of ``flat``."""
 
 
-def vector(parameters: list[th.Tensor], device: th.device, values: th.Tensor | None = None) -> Vector:
-    """A single-precision vector over ``parameters``: a copy of ``values``, or zeros."""
+def vector(parameters: list[th.Tensor], device: th.device) -> Vector:
+    """A single-precision vector of zeros over ``parameters``."""
     offsets, size = [], 0
     for parameter in parameters:  # A complex number takes two entries, from an even one.
         offsets.append(size + size % 2 * parameter.is_complex())
         size = offsets[-1] + parameter.numel() * (1 + parameter.is_complex())
-    flat = th.zeros(size, device=device) if values is None else values.to(device, th.float32, copy=True)
+    flat = th.zeros(size, device=device)
 
     def part(p: th.Tensor, start: int) -> th.Tensor:
         if p.is_complex():

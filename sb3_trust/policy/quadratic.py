@@ -29,28 +29,30 @@ class QuadraticModel:
 
     def __init__(self, region: TrustRegion, coordinates: Coordinates, sub_sampling_factor: int) -> None:
         self._region = region
-        self._coordinates = coordinates.within(self._vector().parts)
+        self._input, self._output = self._vector(), self._vector()  # Reused, since making their views takes time.
+        self._coordinates = coordinates.within(self._input.parts)
         self._sample = region.chunks
         if sub_sampling_factor > 1:
             self._sample = region.samples.subsample(region.network.chunk, sub_sampling_factor)
         self._kept: tuple[Batch, _Linearized] | None = None
         self.gradient = self._gradient()
 
-    def _vector(self, values: th.Tensor | None = None) -> Vector:
-        return vector(self._region.network.actor_parameters, self._region.samples.device, values)
+    def _vector(self) -> Vector:
+        return vector(self._region.network.actor_parameters, self._region.samples.device)
 
     def to_raw(self, direction: th.Tensor) -> Parts:
-        parts = self._vector(direction).parts
-        self._coordinates.to_raw(parts)
-        return parts
+        """The change of each parameter, valid until the next call to any method."""
+        self._input.flat.copy_(direction)
+        self._coordinates.to_raw(self._input.parts)
+        return self._input.parts
 
-    def _reduced(self, gradient: Vector) -> th.Tensor:
-        self._region.world.mean(gradient.flat)
-        self._coordinates.gradient_to_standard(gradient.parts)
-        return gradient.flat.double()
+    def _reduced(self) -> th.Tensor:
+        self._region.world.mean(self._output.flat)
+        self._coordinates.gradient_to_standard(self._output.parts)
+        return self._output.flat.double()
 
     def _gradient(self) -> th.Tensor:
-        region, family, total = self._region, self._region.family, self._vector()
+        region, family, total = self._region, self._region.family, self._output
         for batch in region.chunks:
             forward = region.network.actor(batch)
             outputs, actions = forward.outputs.double(), region.actions[batch.rows]
@@ -59,7 +61,7 @@ class QuadraticModel:
             if region.ent_coef:
                 cotangent += region.ent_coef * family.entropy_gradient(outputs)
             forward.pull(cotangent.div_(region.samples.size).float(), total.parts)
-        gradient = self._reduced(total)
+        gradient = self._reduced()
         require_finite_gradient(total, region.samples.policy, "policy objective")
         return gradient
 
@@ -82,10 +84,11 @@ class QuadraticModel:
 
     def fisher_product(self, direction: th.Tensor) -> th.Tensor:
         """F·direction, on the subsample."""
-        raw, total = self.to_raw(direction), self._vector()
+        raw = self.to_raw(direction)
+        self._output.flat.zero_()
         for batch in self._sample:
-            self._through(batch, raw, total.parts, 1 / _count(self._sample))
-        return self._reduced(total)
+            self._through(batch, raw, self._output.parts, 1 / _count(self._sample))
+        return self._reduced()
 
     def curvature(self, direction: th.Tensor) -> float:
         """directionᵀ·F·direction, on the whole rollout."""

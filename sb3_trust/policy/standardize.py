@@ -17,7 +17,8 @@ from sb3_trust.policy.region import TrustRegion
 from sb3_trust.stock import is_stock
 from sb3_trust.tuning import tuning
 
-CRITIC_HEADROOM = 3.5
+ONE_HOT_VARIANCE = 0.01
+"""The least variance of a one-hot feature. All states are rare, and must be magnified to be told apart."""
 
 Layer = tuple[th.Tensor, th.Tensor]
 
@@ -28,6 +29,7 @@ class Standardization:
     def __init__(self, region: TrustRegion, statistics: dict[str, RunningMeanStd]) -> None:
         self._region, self.statistics = region, dict(statistics)
         policy = region.samples.policy
+        self._tuning = tuning(policy.action_space)
         self._returns = self._track("returns", [region.samples.returns[:, None].double().cpu().numpy()])
         unit = self._tensor(_usable(np.sqrt(self._returns.var), self._returns.mean))
         self.value_unit = float(unit)
@@ -60,8 +62,11 @@ class Standardization:
     def _feature_units(self) -> tuple[th.Tensor, th.Tensor]:
         """The mean and scale of each feature."""
         features = self._track("features", self._features())
-        squares = self._track("squares", (np.square(chunk - features.mean) for chunk in self._features()))
-        scale = _usable(np.sqrt(np.maximum(features.var, _tail_variance(squares))), features.mean)
+        if isinstance(self._region.samples.policy.observation_space, spaces.Discrete | spaces.MultiDiscrete):
+            floor: Any = ONE_HOT_VARIANCE
+        else:
+            floor = _tail_variance(self._track("squares", (np.square(x - features.mean) for x in self._features())))
+        scale = _usable(np.sqrt(np.maximum(features.var, floor)), features.mean)
         return self._tensor(features.mean), self._tensor(scale)
 
     def _action_heads(self) -> list[Writer]:
@@ -75,16 +80,14 @@ class Standardization:
 
     def restart_critic(self) -> None:
         """Read the critic's random initial weights as standard coordinates."""
-        self._restart(
-            [*self._roomy_readers(CRITIC_HEADROOM), *self._value_heads], self._region.network.critic_parameters
-        )
+        readers = self._roomy_readers(self._tuning.critic_headroom)
+        self._restart([*readers, *self._value_heads], self._region.network.critic_parameters)
         for head in self._value_heads:
             head.bias.data += self._tensor(self._returns.mean)
 
     def restart_actor(self) -> None:
         """The same for the actor. This moves the policy, a little: its head starts near zero."""
-        headroom = tuning(self._region.samples.policy.action_space).headroom
-        self._restart([*self._roomy_readers(headroom)], self._region.network.actor_parameters)
+        self._restart([*self._roomy_readers(self._tuning.actor_headroom)], self._region.network.actor_parameters)
 
     def _roomy_readers(self, headroom: float) -> Iterator[Reader]:
         """A policy that learns reaches states far from its first, where units scaled to those would saturate.

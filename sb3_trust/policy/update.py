@@ -36,6 +36,10 @@ class Update:
     def refresh_running_statistics(self) -> None:
         running_statistics.refresh(self.region, PREPARATION_SHARE * self.target_kl)
 
+    def max_kl(self, factor: float) -> float:
+        """``factor`` radii. An infinite factor is no limit, even where a schedule has brought the radius to 0."""
+        return factor * self.target_kl if factor < math.inf else math.inf
+
     def stay(self) -> None:
         """Take no step: put the actor back exactly as it collected."""
         self._collected.restore()
