@@ -22,7 +22,7 @@ class Position(NamedTuple):
     objective: float
     """The surrogate plus the entropy bonus."""
     kl: float
-    max_kl: float
+    max_state_kl: float
     approx_kl: float
     entropy: float
     effective_samples: float
@@ -89,7 +89,7 @@ class TrustRegion:
             surrogate=surrogate,
             objective=surrogate + self.ent_coef * entropy,
             kl=mean_kl,
-            max_kl=float(ranks[:, -1].max()),
+            max_state_kl=float(ranks[:, -1].max()),
             approx_kl=approx_kl,
             entropy=entropy,
             effective_samples=first * first / second if second else 0.0,

@@ -13,6 +13,7 @@ from torch import nn
 
 from sb3_trust.policy.coordinates import Coordinates, Reader, Writer
 from sb3_trust.policy.families import Gaussian
+from sb3_trust.policy.outgrown import Outgrown
 from sb3_trust.policy.region import TrustRegion
 from sb3_trust.stock import is_stock
 from sb3_trust.tuning import tuning
@@ -26,7 +27,7 @@ Layer = tuple[th.Tensor, th.Tensor]
 class Standardization:
     """Adds this rollout to ``statistics``, which the model keeps, and builds the update's coordinates from them."""
 
-    def __init__(self, region: TrustRegion, statistics: dict[str, RunningMeanStd]) -> None:
+    def __init__(self, region: TrustRegion, statistics: dict[str, Any]) -> None:
         self._region, self.statistics = region, dict(statistics)
         policy = region.samples.policy
         self._tuning = tuning(policy.action_space)
@@ -35,9 +36,12 @@ class Standardization:
         self.value_unit = float(unit)
         self._value_heads = [Writer(*layer, unit) for layer in _linear(getattr(policy, "value_net", None))]
         self._readers: list[Reader] = []
+        self.outgrown: Outgrown | None = None
         if layers := _input_layers(policy):
             mean, scale = self._feature_units()
             self._readers = [Reader(*layer, mean, scale) for layer in layers]
+            self.outgrown = Outgrown(self._readers, statistics.get("quietest"))
+            self.statistics["quietest"] = self.outgrown.quietest
         self.coordinates = Coordinates([*self._readers, *self._value_heads, *self._action_heads()])
 
     def _tensor(self, values: np.ndarray) -> th.Tensor:

@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-from stable_baselines3.common.running_mean_std import RunningMeanStd
-
 from sb3_trust.policy import running_statistics
 from sb3_trust.policy.coordinates import Coordinates
 from sb3_trust.policy.descent import ValueLoss, descend
+from sb3_trust.policy.outgrown import Outgrown
 from sb3_trust.policy.parameters import Origin, state_tensors
 from sb3_trust.policy.region import TrustRegion, moments
 from sb3_trust.policy.standardize import Standardization
@@ -23,7 +22,7 @@ class Update:
         critic = set(region.network.critic_parameters)
         self._collected = Origin(tensor for tensor in state_tensors(region.samples.policy) if tensor not in critic)
 
-    def standardize(self, statistics: dict[str, RunningMeanStd], untouched: bool) -> dict[str, RunningMeanStd]:
+    def standardize(self, statistics: dict[str, Any], untouched: bool) -> dict[str, Any]:
         """Work in standard coordinates, starting ``untouched`` weights afresh in them. Returns the new statistics."""
         standardization = Standardization(self.region, statistics)
         self.coordinates, self.value_unit = standardization.coordinates, standardization.value_unit
@@ -31,7 +30,16 @@ class Update:
             standardization.restart_critic()
             with self.region.confined(self.region.network.actor_parameters, PREPARATION_SHARE * self.target_kl):
                 standardization.restart_actor()
+        elif standardization.outgrown:
+            self._shrink(standardization.outgrown)
         return standardization.statistics
+
+    def _shrink(self, outgrown: Outgrown) -> None:
+        """Halve outgrown weights for as long as the radius allows. Later updates go on from there."""
+        for parameters in (self.region.network.critic_parameters, self.region.network.actor_parameters):
+            while step := outgrown.halving(parameters):
+                if self.region.limit(Origin(step), step, PREPARATION_SHARE * self.target_kl).fraction < 1:
+                    break
 
     def refresh_running_statistics(self) -> None:
         running_statistics.refresh(self.region, PREPARATION_SHARE * self.target_kl)
@@ -62,7 +70,7 @@ class Update:
         return {
             "target_kl": self.target_kl,
             "kl_divergence_loss": position.kl,
-            "max_state_kl": position.max_kl,
+            "max_state_kl": position.max_state_kl,
             "approx_kl": position.approx_kl,
             "effective_sample_size": position.effective_samples,
             "policy_objective": position.surrogate,
