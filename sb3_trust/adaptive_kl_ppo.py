@@ -10,7 +10,6 @@ from stable_baselines3.common.utils import FloatSchedule
 from sb3_trust import arguments as rules
 from sb3_trust.arguments import Auto, current
 from sb3_trust.base import TrustRegionAlgorithm
-from sb3_trust.base.initial import has_images
 from sb3_trust.optim import coefficient_factor, scale_within
 from sb3_trust.policy.descent import Loss, PenalizedLoss, ValueLoss, descend
 from sb3_trust.policy.parameters import Origin
@@ -75,7 +74,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             published = {"learning_rate": 3e-4, "n_epochs": 10, "max_kl_factor": math.inf, "max_ratio": math.inf}
             return super()._defaults() | published
         return super()._defaults() | {
-            "n_epochs": 4 if has_images(self.observation_space) else 6,
+            "n_epochs": 4 if self._has_images() else 6,
             "max_kl_factor": 3.0,
             "max_ratio": 1.5 if self.clip_range is None else math.inf,
         }
@@ -92,8 +91,9 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
 
     def _update_learning_rate(self, optimizers: Any) -> None:
         super()._update_learning_rate(optimizers)
-        for group in self.policy.optimizer.param_groups if self.adapt_learning_rate else ():
-            group["lr"] *= self._learning_rate_factor
+        if self.adapt_learning_rate:
+            for group in self.policy.optimizer.param_groups:
+                group["lr"] *= self._learning_rate_factor
 
     def train(self) -> None:
         """Update the actor and the critic from the rollout buffer."""
@@ -102,7 +102,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             clips = {name: current(self, name) for name in ("clip_range", "clip_range_vf")}
             policy_loss = PenalizedLoss(region, self.kl_coef, self.max_ratio, clips["clip_range"])
             value_loss = ValueLoss(region, update.value_unit, self.vf_coef, clips["clip_range_vf"])
-            actor = network.actor_parameters if region.has_signal else []
+            actor = network.actor_parameters if region.has_signal and self._max_kl(update) else []
             losses: list[Loss] = [policy_loss, value_loss] if actor else [value_loss]
 
             origin = Origin([*actor, *network.critic_parameters])
@@ -124,16 +124,22 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 self._adapt(move.proposed_kl, update.target_kl)
             if not (actor and move.fraction):
                 update.stay()
-                self._log(no_step_reason="every trial step rejected" if actor else "zero gradient")
+                idle = "zero radius" if region.has_signal else "zero gradient"
+                self._log(no_step_reason="every trial step rejected" if actor else idle)
+
+    def _max_kl(self, update: Update) -> float:
+        adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
+        return update.max_kl(self.max_kl_factor) if adapting else math.inf
 
     def _limit(self, update: Update, origin: Origin) -> Move:
         """Shorten a step that went too far. The critic keeps its fit, unless the actor reads its weights."""
-        adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
-        max_kl = update.max_kl(self.max_kl_factor) if adapting else math.inf
-        region, step = update.region, origin.displacement()
+        region, step, max_kl = update.region, origin.displacement(), self._max_kl(update)
         actor = set(region.network.actor_parameters)
         move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)
-        return move if move.fraction or origin.displacement() else region.limit(origin, step, max_kl)
+        if move.fraction or origin.displacement():
+            return move
+        # The critic's fit moved the policy by itself, and the search undid everything. Shorten both together.
+        return region.limit(origin, step, max_kl)
 
     def _adapt(self, kl: float, target_kl: float) -> None:
         factor = coefficient_factor(kl, target_kl)

@@ -35,8 +35,8 @@ class Rule(NamedTuple):
     accepts: Callable[[Any], bool]
     convert: Callable[[Any], Any] = lambda value: value
     """To a plain Python value: NumPy scalars in an optimizer make a zip unloadable."""
-    scheduled: Callable[[float], bool] | None = None
-    """If the argument may be a schedule, the check of what it returns."""
+    scheduled: bool = False
+    """Whether the argument may be a schedule."""
 
 
 def _number(expected: str, accepts: Callable[[Any], bool], convert: Callable[[Any], Any] = float) -> Rule:
@@ -49,7 +49,7 @@ def integer(low: int) -> Rule:
 
 def or_schedule(rule: Rule) -> Rule:
     """A schedule may reach zero."""
-    return rule._replace(expected=f"{rule.expected} or a schedule", scheduled=NON_NEGATIVE.accepts)
+    return rule._replace(expected=f"{rule.expected} or a schedule", scheduled=True)
 
 
 def one_of(*choices: str) -> Rule:
@@ -98,8 +98,8 @@ class Argument(NamedTuple):
 def arguments(cls: type) -> dict[str, Argument]:
     """The declared arguments of ``cls``, in the order of their first declaration."""
     found: dict[str, Argument] = {}
-    for base in reversed(cls.__mro__):
-        for name, annotation in inspect.get_annotations(base).items() if "__dataclass_fields__" in vars(base) else ():
+    for base in reversed([base for base in cls.__mro__ if "__dataclass_fields__" in vars(base)]):
+        for name, annotation in inspect.get_annotations(base).items():
             default = vars(base).get(name, inspect.Parameter.empty)
             if get_origin(annotation) is Annotated:
                 found[name] = Argument(*get_args(annotation), default)  # type: ignore[call-arg]

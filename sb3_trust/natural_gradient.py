@@ -11,7 +11,6 @@ from gymnasium import spaces
 from sb3_trust import arguments as rules
 from sb3_trust.arguments import Auto
 from sb3_trust.base import TrustRegionAlgorithm
-from sb3_trust.base.initial import has_images
 from sb3_trust.optim import conjugate_gradient
 from sb3_trust.policy.parameters import Origin, Parts
 from sb3_trust.policy.quadratic import QuadraticModel
@@ -43,7 +42,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         int | Auto,
         rules.integer(1),
         "Conjugate gradient uses one sample in this many; the gradient, the step's length and the KL use all. None "
-        "keeps half, but at least 256 samples and at most 2,048, or fewer of images; it is 1 under `textbook`.",
+        "keeps half of a rollout of over 256, up to 2,048 samples, or fewer of images; it is 1 under `textbook`.",
     ] = None
     n_critic_updates: Annotated[
         int | Auto,
@@ -73,7 +72,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
             solver = {"cg_max_steps": 10, "cg_damping": 0.1, "sub_sampling_factor": 1}
             return shared | solver | {"momentum": 0.0, "n_critic_updates": 10}
         space, size = self.observation_space, (self.n_steps or shared["n_steps"]) * self.n_envs
-        if has_images(space):
+        if self._has_images():
             kept = min(max(3_000_000 // spaces.flatdim(space), 64), 256)
         else:
             kept = min(max(math.ceil(size / 2), 256), 2048)
@@ -81,7 +80,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
             "cg_max_steps": 6,
             "cg_damping": tuning(self.action_space).cg_damping,
             "momentum": tuning(self.action_space).momentum,
-            "n_critic_updates": 3 if has_images(space) else 4,
+            "n_critic_updates": 3 if self._has_images() else 4,
             "sub_sampling_factor": math.ceil(size / kept),
         }
 

@@ -90,6 +90,43 @@ def test_a_constant_or_rare_feature_does_not_blow_up(cls):
     assert model.policy.mlp_extractor.policy_net[0].weight.abs().max() < 2
 
 
+def waking(quiet_steps):
+    """The last feature rests at 0.5 with a slight jitter, and then moves as the others do."""
+    env = Toy(UNBOUNDED)
+
+    def observe(x):
+        return np.float32([*x[:2], 0.5 + x[2] * (1e-5 if env.total <= quiet_steps else 1)])
+
+    return gym.wrappers.TransformObservation(env, observe, None)
+
+
+def test_weights_on_a_feature_that_wakes_up_shrink_within_the_radius(cls):
+    model = make(cls, env=waking(64), target_kl=0.05).learn(64)
+    layers = model.policy.mlp_extractor.policy_net[0], model.policy.mlp_extractor.value_net[0]
+    assert all(layer.weight[:, 2].abs().max() > 1000 for layer in layers)
+    for _ in range(8):
+        kl = measured_update(model).mean()
+        assert kl == pytest.approx(log(model, "kl_divergence_loss"), rel=0.02)
+        assert kl <= (0.05 if cls is TRPO else 0.15)
+    assert all(max(layer.weight.abs().max(), layer.bias.abs().max()) < 5 for layer in layers)
+
+
+def test_large_weights_stay_on_a_feature_that_keeps_its_scale():
+    model = make(env=waking(0), n_critic_updates=0)
+    model.policy.mlp_extractor.value_net[0].weight.data *= 1000
+    before = weights(model)["mlp_extractor.value_net.0.weight"]
+    assert th.equal(model.learn(256).policy.mlp_extractor.value_net[0].weight, before)
+
+
+@pytest.mark.parametrize("side, rate", [(3, 3e-3), (36, 5e-4)])
+def test_a_small_board_is_not_an_image(side, rate):
+    assert make(observation=spaces.Box(0, 1, (side, side, 2))).learning_rate == rate
+
+
+def test_an_unsigned_discrete_observation_trains():
+    assert measured_update(make(observation=spaces.Discrete(5, dtype=np.uint8))).mean() > 0
+
+
 def test_the_default_radius_narrows_by_updates_and_a_given_one_stays():
     for target_kl, expected in ((None, 0.015 / (1 + 2 / 200)), (0.02, 0.02)):
         model = make(target_kl=target_kl)

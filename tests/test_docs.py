@@ -19,7 +19,9 @@ SECTIONS = {
 INTRODUCTION = """# Arguments
 
 `help(TRPO)` shows the same text. Arguments are read at each update, so a callback can assign `model.ent_coef` and \
-the like. A schedule is a function of the remaining progress, which goes from 1 to 0. \
+the like. As in SB3, that does not hold for `learning_rate`, `n_steps`, `gamma`, `gae_lambda` or the policy's \
+arguments: pass those to `load`. A schedule is a function of the remaining progress, which goes from 1 to 0. \
+An *image* is a Box of three dimensions, other than one of under 1,296 entries that the policy just flattens. \
 [The algorithms](algorithms.md#what-the-defaults-add) lists the defaults that depend on the action space.
 
 `learn`, `predict`, `save` and `load` take SB3's arguments. For [masks](masks-and-memory.md), `learn` also takes \

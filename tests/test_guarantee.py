@@ -337,6 +337,12 @@ def test_no_step_without_positive_curvature(cls, curvature, monkeypatch):
     assert log(model, "no_step_reason") == "no positive curvature"
 
 
+def test_a_radius_of_zero_takes_no_step(cls):
+    model = make(cls, target_kl=lambda _: 0.0)
+    assert not measured_update(model).any()
+    assert (log(model, "no_step_reason"), log(model, "backtracks")) == ("zero radius", 0)
+
+
 def test_a_failed_line_search_leaves_the_policy_alone():
     model = make(TRPO, "box", target_kl=1e4, line_search_max_iter=1)
     assert not measured_update(model).any()

@@ -152,6 +152,12 @@ def test_defaults_are_chosen_again_for_other_environments(tmp_path):
     assert (loaded.standardize, loaded.momentum) == (False, 0.7)
 
 
+def test_defaults_are_chosen_again_for_the_arguments_given_to_load(tmp_path):
+    make(AdaptiveKLPPO, n_steps=None).save(tmp_path / "model")
+    assert AdaptiveKLPPO.load(tmp_path / "model", n_steps=128).batch_size == 32
+    assert AdaptiveKLPPO.load(tmp_path / "model", clip_range=0.2).max_ratio == np.inf
+
+
 def test_a_trained_model_can_be_pickled(cls):
     model = cls("MlpPolicy", Toy(), n_steps=64).learn(64)
     assert same(weights(pickle.loads(pickle.dumps(model)).learn(0)), weights(model))
@@ -163,6 +169,7 @@ def test_load_compares_policy_kwargs_with_what_the_user_passed(tmp_path):
     assert "share_features_extractor" not in given
     model.save(tmp_path / "model")
     assert same(weights(TRPO.load(tmp_path / "model", policy_kwargs=given)), weights(model))
+    assert same(weights(TRPO.load(tmp_path / "model", custom_objects={"policy_kwargs": given})), weights(model))
     with pytest.raises(ValueError, match="policy kwargs"):
         TRPO.load(tmp_path / "model", policy_kwargs=given | {"net_arch": [4]})
 

@@ -139,6 +139,9 @@ class Configured(OnPolicyAlgorithm):
     def _get_policy_from_name(self, policy_name: str) -> type[BasePolicy]:
         return self.policy_aliases.get(policy_name) or contrib_policy(policy_name, list(self.policy_aliases))
 
+    def _has_images(self) -> bool:
+        return initial.has_images(self.observation_space, self.policy_kwargs)
+
     def _defaults(self) -> dict[str, Any]:
         """Values for the arguments that were left at None."""
         if self.textbook:
@@ -146,7 +149,7 @@ class Configured(OnPolicyAlgorithm):
             return published | {"standardize": False}
         n_steps = max(1024 // self.n_envs, 32)
         return {
-            "learning_rate": 5e-4 if initial.has_images(self.observation_space) else 3e-3,
+            "learning_rate": 5e-4 if self._has_images() else 3e-3,
             "n_steps": n_steps,
             "batch_size": min(max((self.n_steps or n_steps) * self.n_envs // 4, 16), 256),
             "gamma": 0.995,
@@ -172,7 +175,7 @@ class Configured(OnPolicyAlgorithm):
             )
 
     def _setup_model(self) -> None:
-        loading = vars(self).pop("_loading", False)
+        loading = vars(self).pop("_loading", False)  # SB3's load can tell us things only by setting attributes.
         self._current_progress_remaining = max(self._current_progress_remaining, 0.0)  # Other zips hold an overshoot.
         self._check_arguments()
         check_spaces(self.observation_space, self.action_space)
@@ -197,9 +200,10 @@ class Configured(OnPolicyAlgorithm):
         self._maybe_recommend_cpu()
         initial.remember_own_critic(self.policy)
         initial.fuse_optimizer(self.policy.optimizer)
-        if not self.textbook and not kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
+        stock = initial.is_stock_built(self.policy)
+        if stock and not self.textbook and not kwargs.keys() & {"optimizer_class", "optimizer_kwargs"}:
             initial.quicken_optimizer(self.policy)
-        ours = new and initial.is_stock_built(self.policy)
+        ours = new and stock
         if ours and not self.textbook and isinstance(self.action_space, spaces.Box) and "log_std_init" not in kwargs:
             initial.fit_exploration(self.policy)
             if self.use_sde:

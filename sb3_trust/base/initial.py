@@ -16,23 +16,31 @@ MAX_EXPLORATION = 0.6
 """The largest initial standard deviation, as a share of half the action range."""
 WIDEST_RANGE = 1e4
 """Bounds further apart than this stand for "unbounded", and say nothing about the scale of useful actions."""
+SMALLEST_IMAGE = 36 * 36
+"""The fewest entries that SB3's own CNN can read."""
 
 
 def is_stock_built(policy: Any) -> bool:
     return is_stock(policy, "__init__", "_build", "_build_mlp_extractor")
 
 
-def has_images(space: spaces.Space) -> bool:
+def _has_stock_extractor(policy_kwargs: dict[str, Any]) -> bool:
+    return policy_kwargs.get("features_extractor_class") in (None, FlattenExtractor, CombinedExtractor)
+
+
+def has_images(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool:
+    """Whether there is a Box of three dimensions, other than a small board that the policy just flattens."""
     parts = space.values() if isinstance(space, spaces.Dict) else [space]
-    return any(is_image_space(part, normalized_image=True) for part in parts)
+    smallest = SMALLEST_IMAGE if _has_stock_extractor(policy_kwargs) else 0
+    return any(is_image_space(part, normalized_image=True) and spaces.flatdim(part) >= smallest for part in parts)
 
 
 def with_own_critic(policy_class: Any, policy_kwargs: dict[str, Any], space: spaces.Space) -> dict[str, Any]:
-    """Give the critic an extractor of its own, if there are weights in it to learn."""
+    """Give the critic an extractor of its own, if there may be weights in it to learn."""
     if not is_stock_built(policy_class) or not is_stock(policy_class, "forward", "evaluate_actions", "predict_values"):
         return policy_kwargs
-    stock = policy_kwargs.get("features_extractor_class") in (None, FlattenExtractor, CombinedExtractor)
-    if (stock and not has_images(space)) or policy_kwargs.get("shared_lstm"):
+    weightless = _has_stock_extractor(policy_kwargs) and not has_images(space, policy_kwargs)
+    if weightless or policy_kwargs.get("shared_lstm"):
         return policy_kwargs
     return {"share_features_extractor": False} | policy_kwargs
 
@@ -66,7 +74,7 @@ def fit_exploration(policy: Any) -> None:
 
 def quicken_optimizer(policy: Any) -> None:
     """An update takes few minibatch steps, and with Adam's usual β₁ many of them would follow the last rollout."""
-    for group in policy.optimizer.param_groups if is_stock_built(policy) else ():
+    for group in policy.optimizer.param_groups:
         group["betas"] = (0.7, 0.999)
 
 

@@ -55,13 +55,13 @@ class Storable(Configured):
         """Load as SB3 does: a zip of ours, of sb3-contrib's TRPO, or, as a warm start, of PPO, A2C and their kin."""
         saved = zips.Saved(path, custom_objects)
         changes, kwargs = saved.changes(cls), without_foreign(cls, kwargs)
+        custom_objects = dict(custom_objects or {})
         if "policy_kwargs" in changes:
-            custom_objects = (custom_objects or {}) | {"policy_kwargs": changes.pop("policy_kwargs")}
-        if "policy_kwargs" in kwargs and "share_features_extractor" in (stored := saved["policy_kwargs"]):
-            # We may have added it to what the user passed.
-            shared = {"share_features_extractor": stored["share_features_extractor"]}
-            kwargs["policy_kwargs"] = shared | kwargs["policy_kwargs"]
-        stale = saved.stale_defaults(None if env is None else getattr(env, "num_envs", 1), kwargs.get("textbook"))
+            custom_objects["policy_kwargs"] = changes.pop("policy_kwargs")
+        for given in (kwargs, custom_objects):
+            if "policy_kwargs" in given:
+                given["policy_kwargs"] = saved.sharing() | given["policy_kwargs"]
+        stale = saved.stale_defaults(None if env is None else getattr(env, "num_envs", 1), kwargs)
         overrides = stale | changes | kwargs | {"_loading": True}
         model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **overrides)
         for name in saved.leftovers(cls):

@@ -62,6 +62,13 @@ class Saved:
     def __getitem__(self, name: str) -> Any:
         return json_to_data(json.dumps({name: self._raw.get(name)}), self._custom).get(name)
 
+    def sharing(self) -> dict[str, bool]:
+        """The saved ``share_features_extractor``, which we may have added to the user's ``policy_kwargs``.
+
+        SB3 writes plain values beside a pickled dict, so it is read even when the extractor's class cannot be.
+        """
+        return {name: x for name, x in self._raw.get("policy_kwargs", {}).items() if name == "share_features_extractor"}
+
     def changes(self, cls: type) -> dict[str, Any]:
         """Attributes to set over the saved ones. No zip names its algorithm, so we go by the attributes it has."""
         table, ours = arguments(cls), FORMAT_KEY in self._raw
@@ -76,13 +83,14 @@ class Saved:
             changes["policy_kwargs"] = {key: value for key, value in kwargs.items() if not key.startswith("optimizer_")}
         return (
             changes
-            | {"_warm_start": True, "_n_rollouts": 0}
+            | {"_warm_start": True, "_n_rollouts": 0, "_velocity": None}
             | {name: self._custom[name] for name in changes if name in self._custom}
         )
 
-    def stale_defaults(self, n_envs: int | None, textbook: bool | None) -> dict[str, None]:
+    def stale_defaults(self, n_envs: int | None, kwargs: dict[str, Any]) -> dict[str, None]:
         """What we chose, and the user left alone, is chosen again if what it was chosen for has changed."""
-        if n_envs in (None, self["n_envs"]) and textbook in (None, self["textbook"]):
+        given = self._custom | kwargs
+        if n_envs in (None, self["n_envs"]) and not given.keys() & {"textbook", "n_steps", "clip_range"}:
             return {}
         chosen = self["_chosen"] or {}
         return {name: None for name, value in chosen.items() if name not in self._custom and self[name] == value}

@@ -11,7 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_trust.stock import inherits
+from sb3_trust.policy.kinds import MASKED, kind_of
 
 FORMAT = 1
 BINS = 100
@@ -100,6 +100,6 @@ class Run(NamedTuple):
         if self.normalize:
             model.get_vec_normalize_env().training = False
         evaluate: Any = evaluate_policy
-        if inherits(type(model.policy), "MaskableActorCriticPolicy"):
+        if kind_of(type(model.policy)) is MASKED:
             evaluate = importlib.import_module("sb3_contrib.common.maskable.evaluation").evaluate_policy
         return float(np.mean(evaluate(model, model.env, self.eval_episodes, return_episode_rewards=True)[0]))

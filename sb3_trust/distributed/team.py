@@ -56,7 +56,9 @@ class Team:
 
     def prepare(self, callback: BaseCallback) -> None:
         """Leave files and messages to rank 0. The others still evaluate, so that scripts can read the results."""
-        for child in walk(callback) if self._world.rank else ():
+        if self._world.rank == 0:
+            return
+        for child in walk(callback):
             if isinstance(child, EvalCallback):
                 child.verbose, child.log_path, child.best_model_save_path = 0, None, None
             elif isinstance(child, CheckpointCallback):

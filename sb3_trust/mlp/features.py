@@ -20,7 +20,7 @@ def encoder(space: spaces.Space, normalize_images: bool, keys: list[str]) -> Enc
         parts = [(key, encoder(space[key], normalize_images, [])) for key in keys]
         return lambda batch: np.concatenate([part(batch[key]) for key, part in parts], axis=1)
     if isinstance(space, spaces.Discrete):
-        return _one_hot(np.array([space.n]))
+        return _one_hot(np.array([space.n], np.int64))
     if isinstance(space, spaces.MultiDiscrete):
         return _one_hot(space.nvec.astype(np.int64))
     if normalize_images and is_image_space(space):

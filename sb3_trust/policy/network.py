@@ -69,14 +69,14 @@ class AutogradNetwork:
         self.family = family_of(self._record(samples.distribution, samples.spread(2)))
         self.chunk = chunk_size(self._bytes_per_sample())
         self._probe = samples.spread(min(self.chunk, 64))
-        reached = th.tensor([self._reached(self._outputs), self._reached(self._values)])
+        reached = th.tensor([self._reached(self.outputs), self._reached(self._values)])
         in_actor, in_critic = world.stack(reached).any(0).tolist()
         self.actor_parameters = [p for p, used in zip(self._trainable, in_actor, strict=True) if used]
         self.critic_parameters = [
             p for p, used, taken in zip(self._trainable, in_critic, in_actor, strict=True) if used and not taken
         ]
 
-    def _outputs(self, batch: Batch) -> th.Tensor:
+    def outputs(self, batch: Batch) -> th.Tensor:
         with same_noise(self._seed + int(batch.inputs.flat[0])):
             return batch.unpadded(self.family.outputs(self._samples.distribution(batch)))
 
@@ -93,7 +93,7 @@ class AutogradNetwork:
             return tensor.detach()
 
         sizes = []
-        for function in (self._outputs, self._values):
+        for function in (self.outputs, self._values):
             with th.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), self._plain_kernels():
                 self._record(function, batch)
             sizes.append(sum(storage.nbytes() for storage in kept.values()))
@@ -135,11 +135,8 @@ class AutogradNetwork:
 
         return Pass(outputs.detach(), pull)
 
-    def outputs(self, batch: Batch) -> th.Tensor:
-        return self._outputs(batch)
-
     def actor(self, batch: Batch) -> Pass:
-        return self._pass(self._record(self._outputs, batch))
+        return self._pass(self._record(self.outputs, batch))
 
     def critic(self, batch: Batch, wanted: Parts) -> Pass:
         others = [parameter for parameter in self.actor_parameters if parameter not in wanted]
@@ -154,7 +151,7 @@ class AutogradNetwork:
     def linearize(self, batch: Batch) -> tuple[Pass, Push]:
         if self._twice_differentiable:
             return self._exact(batch)
-        forward = self._pass(self._record(self._outputs, batch), keep=True)
+        forward = self._pass(self._record(self.outputs, batch), keep=True)
         return forward, lambda direction: self._central_difference(batch, direction)
 
     @contextlib.contextmanager
@@ -166,7 +163,7 @@ class AutogradNetwork:
     def _exact(self, batch: Batch) -> tuple[Pass, Push]:
         """Jᵀu is linear in u, so differentiating it in u gives Jv."""
         with self._plain_kernels():
-            outputs = self._record(self._outputs, batch)
+            outputs = self._record(self.outputs, batch)
         u = th.zeros_like(outputs, requires_grad=True)
         pulled = th.autograd.grad(outputs, self.actor_parameters, u, create_graph=True, allow_unused=True)
         used = {p: g for p, g in zip(self.actor_parameters, pulled, strict=True) if g is not None and g.requires_grad}
@@ -199,6 +196,6 @@ class AutogradNetwork:
         ends = []
         for fraction in (epsilon, -epsilon):
             origin.move(direction, fraction)
-            ends.append(self._outputs(batch))
+            ends.append(self.outputs(batch))
         origin.restore()
         return (ends[0] - ends[1]) / (2 * epsilon)
