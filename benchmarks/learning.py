@@ -52,6 +52,7 @@ TRPO_ABLATIONS = {
 ANT_ABLATIONS = {
     "trpo": ("trpo", {}),
     "no heavy tails": (ablations.NoHeavyTails, {}),
+    "long horizon": ("trpo", {"gamma": 0.995, "gae_lambda": 0.96}),
     "kl_ppo": ("kl_ppo", {}),
     "kl_ppo, no max_ratio": ("kl_ppo", {"max_ratio": float("inf")}),
 }

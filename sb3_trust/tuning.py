@@ -13,10 +13,12 @@ class Tuning(NamedTuple):
     actor_headroom: float
     """How many times wider than in the first rollout the initial weights expect a feature to become."""
     critic_headroom: float
+    gamma: float = 0.995
+    gae_lambda: float = 0.96
 
 
 def tuning(action_space: spaces.Space) -> Tuning:
-    """The more action dimensions, the noisier the gradient, and the smoother the policy and its steps should be."""
+    """The more action dimensions, the noisier the gradient, and the smoother the steps and shorter the horizon."""
     if not isinstance(action_space, spaces.Box):
         return Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.55, actor_headroom=3.5, critic_headroom=1.0)
     dimensions = spaces.flatdim(action_space)
@@ -24,4 +26,5 @@ def tuning(action_space: spaces.Space) -> Tuning:
         return Tuning(target_kl=0.03, cg_damping=0.1, momentum=0.4, actor_headroom=1.5, critic_headroom=1.0)
     if dimensions <= 3:
         return Tuning(target_kl=0.025, cg_damping=0.3, momentum=0.4, actor_headroom=3.5, critic_headroom=3.0)
-    return Tuning(target_kl=0.025, cg_damping=0.5, momentum=0.55, actor_headroom=3.5, critic_headroom=3.0)
+    many = Tuning(target_kl=0.025, cg_damping=0.5, momentum=0.55, actor_headroom=3.5, critic_headroom=3.0)
+    return many if dimensions <= 6 else many._replace(gamma=0.99, gae_lambda=0.92)

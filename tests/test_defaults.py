@@ -123,6 +123,14 @@ def test_a_small_board_is_not_an_image(side, rate):
     assert make(observation=spaces.Box(0, 1, (side, side, 2))).learning_rate == rate
 
 
+@pytest.mark.parametrize(
+    "dimensions, kwargs, expected", [(6, {}, (0.995, 0.96)), (7, {}, (0.99, 0.92)), (7, {"gamma": 0.9}, (0.9, 0.92))]
+)
+def test_many_actions_get_a_shorter_horizon(dimensions, kwargs, expected):
+    buffer = make(env=Toy(action_space=spaces.Box(-1, 1, (dimensions,))), **kwargs).rollout_buffer
+    assert (buffer.gamma, buffer.gae_lambda) == expected
+
+
 def test_an_unsigned_discrete_observation_trains():
     assert measured_update(make(observation=spaces.Discrete(5, dtype=np.uint8))).mean() > 0
 

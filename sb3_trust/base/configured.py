@@ -22,6 +22,7 @@ from sb3_trust.base.spaces import ACTION_SPACES, check_spaces
 from sb3_trust.distributed import select_gpu
 from sb3_trust.policy.kinds import MASKED, RECURRENT, contrib_policy, kind_of
 from sb3_trust.policy.parameters import Origin
+from sb3_trust.tuning import tuning
 
 _PASSED_ON = (
     *("learning_rate", "n_steps", "gamma", "gae_lambda", "ent_coef", "use_sde", "sde_sample_freq", "seed"),
@@ -63,11 +64,16 @@ class Configured(OnPolicyAlgorithm):
         "between 16 and 256, or 64 under `textbook`.",
     ] = None
     _: KW_ONLY
-    gamma: Annotated[float | Auto, rules.UNIT, "The discount factor. None is 0.995, or 0.99 under `textbook`."] = None
+    gamma: Annotated[
+        float | Auto,
+        rules.UNIT,
+        "The discount factor. None is 0.995, or 0.99 for a Box of over 6 actions and under `textbook`.",
+    ] = None
     gae_lambda: Annotated[
         float | Auto,
         rules.UNIT,
-        "GAE's trade-off between bias (0) and variance (1). None is 0.96, or 0.95 under `textbook`.",
+        "GAE's trade-off between bias (0) and variance (1). None is 0.96, or 0.92 for a Box of over 6 actions; "
+        "it is 0.95 under `textbook`.",
     ] = None
     target_kl: Annotated[
         float | Schedule | None,
@@ -152,8 +158,8 @@ class Configured(OnPolicyAlgorithm):
             "learning_rate": 5e-4 if self._has_images() else 3e-3,
             "n_steps": n_steps,
             "batch_size": min(max((self.n_steps or n_steps) * self.n_envs // 4, 16), 256),
-            "gamma": 0.995,
-            "gae_lambda": 0.96,
+            "gamma": tuning(self.action_space).gamma,
+            "gae_lambda": tuning(self.action_space).gae_lambda,
             "standardize": True,
         }
 
