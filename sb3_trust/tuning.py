@@ -20,7 +20,9 @@ class Tuning(NamedTuple):
 def tuning(action_space: spaces.Space) -> Tuning:
     """The more action dimensions, the noisier the gradient, and the smoother the steps and shorter the horizon."""
     if not isinstance(action_space, spaces.Box):
-        return Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.55, actor_headroom=3.5, critic_headroom=1.0)
+        return Tuning(
+            target_kl=0.015, cg_damping=0.1, momentum=0.55, actor_headroom=3.5, critic_headroom=1.0, gae_lambda=0.98
+        )
     dimensions = spaces.flatdim(action_space)
     if dimensions == 1:
         return Tuning(target_kl=0.03, cg_damping=0.1, momentum=0.4, actor_headroom=1.5, critic_headroom=1.0)

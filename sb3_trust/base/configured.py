@@ -72,8 +72,8 @@ class Configured(OnPolicyAlgorithm):
     gae_lambda: Annotated[
         float | Auto,
         rules.UNIT,
-        "GAE's trade-off between bias (0) and variance (1). None is 0.96, or 0.92 for a Box of over 6 actions; "
-        "it is 0.95 under `textbook`.",
+        "GAE's trade-off between bias (0) and variance (1). None is 0.92 to 0.98, by the action space, or 0.95 "
+        "under `textbook`.",
     ] = None
     target_kl: Annotated[
         float | Schedule | None,
