@@ -64,7 +64,7 @@ SUITES = {
     + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
     "other": [(env, 100_000, OURS | PEERS, 0) for env in OTHERS],
     "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO]
-    + [("Hopper-v5", 1_000_000, {"constant radius": ("trpo", {"target_kl": 0.025})}, 10)],
+    + [(env, 1_000_000, {"constant radius": ("trpo", {"target_kl": 0.025})}, 10) for env in MUJOCO[:3]],
     "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]]
     + [("Pendulum-v1", 40_000, TRPO_ABLATIONS, 0), ("Ant-v5", 300_000, ANT_ABLATIONS, 0)],
     "policies": [
