@@ -98,11 +98,11 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
     def train(self) -> None:
         """Update the actor and the critic from the rollout buffer."""
         with self._update() as update:
-            region, network = update.region, update.region.network
+            region, network, max_kl = update.region, update.region.network, self._max_kl(update)
             clips = {name: current(self, name) for name in ("clip_range", "clip_range_vf")}
             policy_loss = PenalizedLoss(region, self.kl_coef, self.max_ratio, clips["clip_range"])
             value_loss = ValueLoss(region, update.value_unit, self.vf_coef, clips["clip_range_vf"])
-            actor = network.actor_parameters if region.has_signal and self._max_kl(update) else []
+            actor = network.actor_parameters if region.has_signal and max_kl else []
             losses: list[Loss] = [policy_loss, value_loss] if actor else [value_loss]
 
             origin = Origin([*actor, *network.critic_parameters])
@@ -115,7 +115,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 self.batch_size,
                 self.max_grad_norm,
             )
-            move = self._limit(update, origin)
+            move = self._limit(update, origin, max_kl)
 
             self._n_updates += self.n_epochs
             self._log_losses(update, policy_loss, value_loss, clips)
@@ -124,16 +124,16 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 self._adapt(move.proposed_kl, update.target_kl)
             if not (actor and move.fraction):
                 update.stay()
-                idle = "zero radius" if region.has_signal else "zero gradient"
+                idle = "zero radius" if region.has_signal and not max_kl else "zero gradient"
                 self._log(no_step_reason="every trial step rejected" if actor else idle)
 
     def _max_kl(self, update: Update) -> float:
         adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
         return update.max_kl(self.max_kl_factor) if adapting else math.inf
 
-    def _limit(self, update: Update, origin: Origin) -> Move:
+    def _limit(self, update: Update, origin: Origin, max_kl: float) -> Move:
         """Shorten a step that went too far. The critic keeps its fit, unless the actor reads its weights."""
-        region, step, max_kl = update.region, origin.displacement(), self._max_kl(update)
+        region, step = update.region, origin.displacement()
         actor = set(region.network.actor_parameters)
         move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)
         if move.fraction or origin.displacement():

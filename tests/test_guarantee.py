@@ -292,6 +292,7 @@ def test_a_wholly_frozen_actor_leaves_the_critic_to_learn(cls, fast_path):
     before = weights(model)
     assert not measured_update(model).any()
     assert not same(weights(model), before)
+    assert log(model, "no_step_reason") == "zero gradient"
 
 
 @pytest.mark.parametrize("logit", [-20, -103.3, -1e4])
