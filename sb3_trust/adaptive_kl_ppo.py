@@ -8,13 +8,14 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_trust import arguments as rules
-from sb3_trust.arguments import Auto, current
-from sb3_trust.base import TrustRegionAlgorithm
+from sb3_trust.algorithm import TrustRegionAlgorithm
+from sb3_trust.arguments import Auto
+from sb3_trust.networks.parameters import Checkpoint
 from sb3_trust.optim import coefficient_factor, scale_within
-from sb3_trust.policy.descent import Loss, PenalizedLoss, ValueLoss, descend
-from sb3_trust.policy.parameters import Origin
-from sb3_trust.policy.region import Move
-from sb3_trust.policy.update import Update
+from sb3_trust.step.critic import ValueLoss
+from sb3_trust.step.descent import descend
+from sb3_trust.step.objectives import Divergence, Surrogate
+from sb3_trust.step.region import Move, TrustRegion
 
 KL_COEF_BOUNDS = (1e-3, 1e4)
 LEARNING_RATE_FACTOR_BOUNDS = (1e-3, 1e2)
@@ -69,18 +70,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
         self._learning_rate_factor = 1.0
         super().__post_init__(_init_setup_model)
 
-    def _defaults(self) -> dict[str, Any]:
-        if self.textbook:
-            published = {"learning_rate": 3e-4, "n_epochs": 10, "max_kl_factor": math.inf, "max_ratio": math.inf}
-            return super()._defaults() | published
-        return super()._defaults() | {
-            "n_epochs": 4 if self._has_images() else 6,
-            "max_kl_factor": 3.0,
-            "max_ratio": 1.5 if self.clip_range is None else math.inf,
-        }
-
-    def _check_arguments(self) -> None:
-        super()._check_arguments()
+    def _resolve_arguments(self) -> None:
+        super()._resolve_arguments()
         for name in ("clip_range", "clip_range_vf"):  # Scripts written for PPO call these.
             if getattr(self, name) is not None:
                 setattr(self, name, FloatSchedule(getattr(self, name)))
@@ -96,45 +87,48 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 group["lr"] *= self._learning_rate_factor
 
     def train(self) -> None:
-        """Update the actor and the critic from the rollout buffer."""
-        with self._update() as update:
-            region, network, max_kl = update.region, update.region.network, self._max_kl(update)
-            clips = {name: current(self, name) for name in ("clip_range", "clip_range_vf")}
-            policy_loss = PenalizedLoss(region, self.kl_coef, self.max_ratio, clips["clip_range"])
-            value_loss = ValueLoss(region, update.value_unit, self.vf_coef, clips["clip_range_vf"])
-            actor = network.actor_parameters if region.has_signal and max_kl else []
-            losses: list[Loss] = [policy_loss, value_loss] if actor else [value_loss]
+        """One update, from the rollout in the buffer."""
+        with self._all_or_nothing():
+            # Prepare: π_old, the objective L and the radius δ. New scales may use a quarter of δ.
+            region = self._trust_region()
+            scales = self._prepare(region)
+            network, max_kl = region.network, self._max_kl(region)
 
-            origin = Origin([*actor, *network.critic_parameters])
+            # The loss: −(L − β·KL) + vf_coef·(value error)².
+            clip, clip_vf = self._current("clip_range"), self._current("clip_range_vf")
+            surrogate = Surrogate(region.rollout.columns["advantages"], self.max_ratio, clip)
+            objective = region.objective.having(surrogate=(1.0, surrogate), kl=(-self.kl_coef, Divergence()))
+            value_loss = ValueLoss(network, scales.value_unit or 1.0, self.vf_coef, clip_vf)
+            has_gradient = bool(network.actor_parameters) and region.has_signal()
+            actor = network.actor_parameters if has_gradient and max_kl else []
+            losses = {"policy loss": objective.add_loss_gradient} if actor else {}
+            losses["value loss"] = value_loss.add_gradient
+
+            # Descend, for some epochs of minibatches.
+            origin = Checkpoint([*actor, *network.critic_parameters])
+            minibatches = region.rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
             descend(
-                region,
-                update.coordinates,
-                list(origin.values),
-                losses,
-                self.n_epochs,
-                self.batch_size,
-                self.max_grad_norm,
+                network, list(origin.values), losses, minibatches, scales.coordinates, self.max_grad_norm, region.world
             )
-            move = self._limit(update, origin, max_kl)
 
-            self._n_updates += self.n_epochs
-            self._log_losses(update, policy_loss, value_loss, clips)
+            # Measure: shorten a step that went too far, and set β for the next rollout.
+            move = self._limit(region, origin, max_kl)
+            if not (actor and move.fraction):
+                region.stay()
+                self._log(no_step_reason=self._why_no_step(region, has_gradient) or "every trial step rejected")
+            self._log_losses(region, surrogate, value_loss, scales.value_unit or 1.0)
             self._log(kl_coef=self.kl_coef, backtracks=move.backtracks)
             if actor:
-                self._adapt(move.proposed_kl, update.target_kl)
-            if not (actor and move.fraction):
-                update.stay()
-                idle = "zero radius" if region.has_signal and not max_kl else "zero gradient"
-                self._log(no_step_reason="every trial step rejected" if actor else idle)
+                self._adapt(move.proposed_kl, region.radius)
+            self._finish(region, n_updates=self.n_epochs)
 
-    def _max_kl(self, update: Update) -> float:
+    def _max_kl(self, region: TrustRegion) -> float:
         adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
-        return update.max_kl(self.max_kl_factor) if adapting else math.inf
+        return region.radii(self.max_kl_factor) if adapting else math.inf
 
-    def _limit(self, update: Update, origin: Origin, max_kl: float) -> Move:
-        """Shorten a step that went too far. The critic keeps its fit, unless the actor reads its weights."""
-        region, step = update.region, origin.displacement()
-        actor = set(region.network.actor_parameters)
+    def _limit(self, region: TrustRegion, origin: Checkpoint, max_kl: float) -> Move:
+        """The critic keeps its fit, unless the actor reads its weights."""
+        step, actor = origin.displacement(), set(region.network.actor_parameters)
         move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)
         if move.fraction or origin.displacement():
             return move
@@ -150,11 +144,11 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 self._learning_rate_factor, 1 / factor, LEARNING_RATE_FACTOR_BOUNDS
             )
 
-    def _log_losses(
-        self, update: Update, policy_loss: PenalizedLoss, value_loss: ValueLoss, clips: dict[str, float | None]
-    ) -> None:
-        position, error = update.region.position, value_loss.mean()
-        loss = self.kl_coef * position.kl - position.objective + self.vf_coef * error / update.value_unit**2
-        self._log(value_loss=error, loss=loss, **{name: clip for name, clip in clips.items() if clip is not None})
-        if clips["clip_range"] is not None:
-            self._log(clip_fraction=policy_loss.clip_fraction())
+    def _log_losses(self, region: TrustRegion, surrogate: Surrogate, value_loss: ValueLoss, unit: float) -> None:
+        position, error = region.position, value_loss.mean(region.rollout, region.world)
+        self._log(
+            value_loss=error, loss=self.kl_coef * position.kl - position.objective + self.vf_coef * error / unit**2
+        )
+        self._log(**{name: self._current(name) for name in ("clip_range", "clip_range_vf") if getattr(self, name)})
+        if self.clip_range is not None:
+            self._log(clip_fraction=float(region.world.mean(surrogate.clipped / max(surrogate.seen, 1))))

@@ -59,6 +59,10 @@ def one_of(*choices: str) -> Rule:
 ANYTHING = Rule("anything", lambda _: True)
 BOOLEAN = Rule("True or False", lambda x: isinstance(x, int | np.bool_ | np.integer) and x in (0, 1), bool)
 DICT = Rule("a dict", lambda x: isinstance(x, dict))
+FUNCTIONS = Rule(
+    "a dict from names to functions",
+    lambda x: isinstance(x, dict) and all(isinstance(name, str) and callable(f) for name, f in x.items()),
+)
 CLASS = Rule("a class", callable)
 FINITE = _number("a finite number", math.isfinite)
 POSITIVE = _number("a positive number", lambda x: 0 < x < math.inf)
@@ -108,26 +112,25 @@ def arguments(cls: type) -> dict[str, Argument]:
     return found
 
 
-def check_arguments(model: Any) -> None:
+def check_arguments(model: Any, progress: float) -> None:
     """Check the model's attributes against their rules, and make them plain Python values."""
     for name, (annotation, rule, _, _) in arguments(type(model)).items():  # type: ignore[arg-type]
         value = getattr(model, name, None)
         if rule is ANYTHING or (value is None and type(None) in get_args(annotation)):
             continue
         if rule.scheduled and callable(value):
-            current(model, name)
+            current(model, name, progress)
         elif rule.accepts(value):
             setattr(model, name, rule.convert(value))
         else:
             raise ArgumentError(f"`{name}` must be {rule.expected}, not {value!r}.")
 
 
-def current(model: Any, name: str) -> Any:
+def current(model: Any, name: str, progress: float) -> Any:
     """The value that an argument has now, be it a constant or a schedule of the remaining progress."""
     value = getattr(model, name)
     if not callable(value):
         return value
-    progress = model._current_progress_remaining
     result = value(progress)
     if result is None or not NON_NEGATIVE.accepts(float(result)):
         raise ArgumentError(

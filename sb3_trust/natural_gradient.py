@@ -1,22 +1,20 @@
-"""What NPG and TRPO share: the direction, its length, and the critic's fit."""
+"""The update of NPG and TRPO, top to bottom."""
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import torch as th
-from gymnasium import spaces
 
 from sb3_trust import arguments as rules
+from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
-from sb3_trust.base import TrustRegionAlgorithm
+from sb3_trust.networks.parameters import Checkpoint, Parts
 from sb3_trust.optim import conjugate_gradient
-from sb3_trust.policy.parameters import Origin, Parts
-from sb3_trust.policy.quadratic import QuadraticModel
-from sb3_trust.policy.region import Move
-from sb3_trust.policy.update import Update
-from sb3_trust.tuning import tuning
+from sb3_trust.step.critic import fit_critic
+from sb3_trust.step.quadratic import QuadraticModel
+from sb3_trust.step.region import Move, TrustRegion
 
 AIM = 1 - 1e-4
 """Steps aim just inside the radius, so that rounding does not decide on which side an exact model lands."""
@@ -66,61 +64,52 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         self._velocity: np.ndarray | None = None
         super().__post_init__(_init_setup_model)
 
-    def _defaults(self) -> dict[str, Any]:
-        shared = super()._defaults()
-        if self.textbook:
-            solver = {"cg_max_steps": 10, "cg_damping": 0.1, "sub_sampling_factor": 1}
-            return shared | solver | {"momentum": 0.0, "n_critic_updates": 10}
-        space, size = self.observation_space, (self.n_steps or shared["n_steps"]) * self.n_envs
-        if self._has_images():
-            kept = min(max(3_000_000 // spaces.flatdim(space), 64), 256)
-        else:
-            kept = min(max(math.ceil(size / 2), 256), 2048)
-        return shared | {
-            "cg_max_steps": 6,
-            "cg_damping": tuning(self.action_space).cg_damping,
-            "momentum": tuning(self.action_space).momentum,
-            "n_critic_updates": 3 if self._has_images() else 4,
-            "sub_sampling_factor": math.ceil(size / kept),
-        }
-
     def train(self) -> None:
-        """Update the actor and the critic from the rollout buffer."""
-        with self._update() as update:
-            self._improve_actor(update)
-            self._log(value_loss=update.fit_critic(self.n_critic_updates, self.batch_size, self._max_kl(update)))
-            self._n_updates += 1
+        """One update, from the rollout in the buffer. The symbols are those of Schulman et al. (2015)."""
+        with self._all_or_nothing():
+            # Prepare: π_old, the objective L and the radius δ. New scales may use a quarter of δ.
+            region = self._trust_region()
+            scales = self._prepare(region)
+            before = region.position
 
-    def _improve_actor(self, update: Update) -> None:
-        region, before = update.region, update.region.position
-        model = QuadraticModel(region, update.coordinates, self.sub_sampling_factor)
-        solution = conjugate_gradient(model.fisher_product, model.gradient, self.cg_damping, self.cg_max_steps)
-        step = self._step(update, model, solution.x)
-        move = (
-            Move()
-            if step is None
-            else self._accept(update, Origin(region.network.actor_parameters), model.to_raw(step))
-        )
+            # Gradient: g = ∇L.
+            model = QuadraticModel(region, scales.coordinates, self.sub_sampling_factor)
+            gradient = model.gradient(region.objective)
 
-        self._log(cg_steps=solution.steps, cg_residual=solution.residual)
-        self._log(backtracks=move.backtracks, is_line_search_success=float(move.fraction > 0))
-        if step is None or not move.fraction:
-            self._velocity = None
-            update.stay()
-            self._log(gain_ratio=0.0, no_step_reason=_why_no_step(update, model, step))
-        else:
-            expected = move.fraction * float(model.gradient @ step)
-            self._log(gain_ratio=(region.position.objective - before.objective) / expected)
+            # Solve: x = F⁻¹g, where F is the Hessian of the KL. The step s is along x, as long as δ allows.
+            solution = conjugate_gradient(model.fisher_product, gradient, self.cg_damping, self.cg_max_steps)
+            step = self._step(region, model, gradient, solution.x)
 
-    def _step(self, update: Update, model: QuadraticModel, direction: th.Tensor) -> th.Tensor | None:
+            # Search: θ = θ + fraction·s, with the KL and L measured at each trial.
+            move = Move()
+            if step is not None:
+                move = self._search(region, Checkpoint(region.network.actor_parameters), model.to_raw(step))
+            if step is None or not move.fraction:
+                region.stay()
+                self._velocity = None
+                own_reason = "no positive curvature" if step is None else "every trial step rejected"
+                self._log(gain_ratio=0.0, no_step_reason=self._why_no_step(region, bool(gradient.any())) or own_reason)
+            else:
+                gain = region.position.objective - before.objective
+                self._log(gain_ratio=gain / (move.fraction * float(gradient @ step)))
+
+            # Critic: fit V to the returns. If that could move the policy, it is measured and limited too.
+            value_loss = fit_critic(region, *scales, self.n_critic_updates, self.batch_size, self._max_kl(region))
+
+            # Measure: the log gets the KL from π_old to the policy as it is now.
+            self._log(cg_steps=solution.steps, cg_residual=solution.residual, value_loss=value_loss)
+            self._log(backtracks=move.backtracks, is_line_search_success=float(move.fraction > 0))
+            self._finish(region, n_updates=1)
+
+    def _step(self, region: TrustRegion, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
         """s = x·sqrt(2δ / xᵀFx), where δ is what is left of the radius; None if there is no such step."""
-        radius = AIM * update.target_kl - update.region.position.kl
+        radius = AIM * region.radius - region.position.kl
         if self.momentum:
-            direction = self._with_momentum(model.gradient, direction)
-        curvature = model.curvature(direction)
+            x = self._with_momentum(gradient, x)
+        curvature = model.curvature(x)
         if self.damped_step:
-            curvature += self.cg_damping * float(direction @ direction)
-        return direction * math.sqrt(2 * radius / curvature) if 0 < curvature < math.inf and radius > 0 else None
+            curvature += self.cg_damping * float(x @ x)
+        return x * math.sqrt(2 * radius / curvature) if 0 < curvature < math.inf and radius > 0 else None
 
     def _with_momentum(self, gradient: th.Tensor, direction: th.Tensor) -> th.Tensor:
         """v = momentum·v + x / sqrt(gᵀx), or the last term alone if v would point against g.
@@ -137,17 +126,10 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         self._velocity = velocity.float().cpu().numpy()
         return velocity
 
-    def _max_kl(self, update: Update) -> float:
+    def _max_kl(self, region: TrustRegion) -> float:
         """The KL that a whole update may not exceed."""
         raise NotImplementedError
 
-    def _accept(self, update: Update, origin: Origin, step: Parts) -> Move:
+    def _search(self, region: TrustRegion, origin: Checkpoint, step: Parts) -> Move:
+        """Move the actor from ``origin`` by some fraction of ``step``."""
         raise NotImplementedError
-
-
-def _why_no_step(update: Update, model: QuadraticModel, step: th.Tensor | None) -> str:
-    if not model.gradient.any():
-        return "zero gradient"
-    if not update.target_kl:
-        return "zero radius"
-    return "no positive curvature" if step is None else "every trial step rejected"

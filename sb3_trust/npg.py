@@ -2,18 +2,17 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, ClassVar
 
 import torch as th
 
 from sb3_trust import arguments as rules
 from sb3_trust.arguments import Auto
 from sb3_trust.natural_gradient import NaturalGradientAlgorithm
+from sb3_trust.networks.parameters import Checkpoint, Parts
 from sb3_trust.optim import coefficient_factor, scale_within
-from sb3_trust.policy.parameters import Origin, Parts
-from sb3_trust.policy.quadratic import QuadraticModel
-from sb3_trust.policy.region import Move
-from sb3_trust.policy.update import Update
+from sb3_trust.step.quadratic import QuadraticModel
+from sb3_trust.step.region import Move, TrustRegion
 
 KL_COEF_BOUNDS = (1e-4, 1e6)
 
@@ -40,21 +39,18 @@ class NPG(NaturalGradientAlgorithm):
         "is 3, or inf under `textbook`.",
     ] = None
 
-    def _defaults(self) -> dict[str, Any]:
-        return super()._defaults() | {"max_kl_factor": math.inf if self.textbook else 3.0}
-
-    def _step(self, update: Update, model: QuadraticModel, direction: th.Tensor) -> th.Tensor | None:
+    def _step(self, region: TrustRegion, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
         if self.step_rule == "normalized":
-            return super()._step(update, model, direction)
+            return super()._step(region, model, gradient, x)
         self._log(kl_coef=self.kl_coef)
-        return direction / self.kl_coef if model.curvature(direction) > 0 else None
+        return x / self.kl_coef if model.curvature(x) > 0 else None
 
-    def _max_kl(self, update: Update) -> float:
-        return math.inf if self.step_rule == "fixed" else update.max_kl(self.max_kl_factor)
+    def _max_kl(self, region: TrustRegion) -> float:
+        return math.inf if self.step_rule == "fixed" else region.radii(self.max_kl_factor)
 
-    def _accept(self, update: Update, origin: Origin, step: Parts) -> Move:
-        move = update.region.limit(origin, step, self._max_kl(update))
+    def _search(self, region: TrustRegion, origin: Checkpoint, step: Parts) -> Move:
+        move = region.limit(origin, step, self._max_kl(region))
         if self.step_rule == "adaptive":
-            factor = coefficient_factor(move.proposed_kl, update.target_kl)
+            factor = coefficient_factor(move.proposed_kl, region.radius)
             self.kl_coef = scale_within(self.kl_coef, factor, KL_COEF_BOUNDS)
         return move

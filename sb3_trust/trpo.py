@@ -5,9 +5,8 @@ from typing import Annotated
 
 from sb3_trust import arguments as rules
 from sb3_trust.natural_gradient import NaturalGradientAlgorithm
-from sb3_trust.policy.parameters import Origin, Parts
-from sb3_trust.policy.region import Move, Position
-from sb3_trust.policy.update import Update
+from sb3_trust.networks.parameters import Checkpoint, Parts
+from sb3_trust.step.region import Move, Position, TrustRegion
 
 
 @rules.declared
@@ -21,15 +20,15 @@ class TRPO(NaturalGradientAlgorithm):
 
     _: KW_ONLY
     line_search_shrinking_factor: Annotated[
-        float, rules.OPEN_UNIT, "What a rejected step is multiplied by; 0.5 gives the paper's s, s/2, s/4."
+        float, rules.OPEN_UNIT, "What a rejected step is multiplied by; 0.5 tries s, s/2, s/4 and so on."
     ] = 0.8
     line_search_max_iter: Annotated[int, rules.integer(1), "The most trial steps in one update."] = 20
 
-    def _max_kl(self, update: Update) -> float:
-        return update.target_kl
+    def _max_kl(self, region: TrustRegion) -> float:
+        return region.radius
 
-    def _accept(self, update: Update, origin: Origin, step: Parts) -> Move:
+    def _search(self, region: TrustRegion, origin: Checkpoint, step: Parts) -> Move:
         def accepts(position: Position) -> bool:
-            return position.kl <= update.target_kl and position.objective > update.region.start.objective
+            return position.kl <= region.radius and position.objective > region.start.objective
 
-        return update.region.search(origin, step, accepts, self.line_search_shrinking_factor, self.line_search_max_iter)
+        return region.search(origin, step, accepts, self.line_search_shrinking_factor, self.line_search_max_iter)

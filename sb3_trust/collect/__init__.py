@@ -1,1 +1,1 @@
-"""Filling SB3's rollout buffer."""
+"""Acting: filling SB3's rollout buffer, and ``predict``."""

@@ -11,7 +11,7 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
-from sb3_trust.policy.kinds import MASKED, kind_of
+from sb3_trust.compat.kinds import MASKED, kind_of
 
 FORMAT = 1
 BINS = 100

@@ -29,6 +29,12 @@ class World:
         """Every rank's ``tensor``, along a new first axis. For a few numbers that need more than a mean."""
         return tensor[None]
 
+    def moments(self, values: th.Tensor) -> tuple[float, float]:
+        """The mean and variance over all ranks."""
+        own = values.double().mean()
+        means, variances = self.stack(th.stack([own, (values.double() - own).square().mean()])).cpu().T
+        return float(means.mean()), float(variances.mean() + means.var(correction=0))
+
     def gather(self, item: T) -> list[T]:
         return [item]
 
@@ -47,10 +53,17 @@ class Ranks(World):
     def __init__(self, device: th.device) -> None:
         if not dist.is_initialized():
             timeout = timedelta(seconds=float(os.environ.get("SB3_TRUST_TIMEOUT", 300)))
-            dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+            store, rank, size = next(dist.rendezvous("env://", timeout=timeout))
+            # torchrun's store outlives a restart, with the addresses of the attempt that failed.
+            store = dist.PrefixStore(f"sb3_trust/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            # NCCL refuses two ranks on one GPU.
+            nccl = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= th.cuda.device_count()
+            backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
         _calm_gloo()
-        self.rank, self.size, self._device = dist.get_rank(), dist.get_world_size(), device
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._device = device if "nccl" in dist.get_backend() else th.device("cpu")
 
     def _sum(self, tensor: th.Tensor) -> th.Tensor:
         """In place. Our messages are small, and what counts is latency: gloo's ring takes 2(size − 1) hops.
@@ -119,9 +132,9 @@ def launched() -> bool:
 
 
 def select_gpu(device: th.device) -> None:
-    """Make a plain "cuda" mean this rank's own GPU."""
+    """Make a plain "cuda" mean this rank's own GPU. Ranks take turns if there are fewer."""
     if device == th.device("cuda") and launched():
-        th.cuda.set_device(int(os.environ.get("LOCAL_RANK", th.cuda.current_device())))
+        th.cuda.set_device(int(os.environ.get("LOCAL_RANK", th.cuda.current_device())) % th.cuda.device_count())
 
 
 def join(device: th.device) -> World:

@@ -1,5 +1,0 @@
-"""What the three algorithms share."""
-
-from sb3_trust.base.algorithm import TrustRegionAlgorithm
-
-__all__ = ["TrustRegionAlgorithm"]

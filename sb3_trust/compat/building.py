@@ -1,0 +1,91 @@
+"""Building SB3's policies and buffers, and adjusting a new policy where SB3's own code made the choice."""
+
+import functools
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
+
+from sb3_trust.arguments import ArgumentError
+from sb3_trust.compat.kinds import kind_of
+from sb3_trust.compat.stock import is_stock
+
+SMALLEST_IMAGE = 36 * 36
+"""The fewest entries that SB3's own CNN can read."""
+
+
+def _has_stock_extractor(policy_kwargs: dict[str, Any]) -> bool:
+    return policy_kwargs.get("features_extractor_class") in (None, FlattenExtractor, CombinedExtractor)
+
+
+def has_images(space: spaces.Space, policy_kwargs: dict[str, Any]) -> bool:
+    """Whether there is a Box of three dimensions, other than a small board that the policy just flattens."""
+    parts = space.values() if isinstance(space, spaces.Dict) else [space]
+    smallest = SMALLEST_IMAGE if _has_stock_extractor(policy_kwargs) else 0
+    return any(is_image_space(part, normalized_image=True) and spaces.flatdim(part) >= smallest for part in parts)
+
+
+def is_stock_built(policy: Any) -> bool:
+    """Whether the constructor is SB3's, so that it takes SB3's arguments and they mean what they mean there."""
+    return is_stock(policy, "__init__", "_build", "_build_mlp_extractor")
+
+
+def can_have_own_critic(policy_class: Any, policy_kwargs: dict[str, Any], space: spaces.Space) -> bool:
+    """Whether the extractor may have weights, and the policy would work with a second one for the critic."""
+    weightless = _has_stock_extractor(policy_kwargs) and not has_images(space, policy_kwargs)
+    stock = is_stock_built(policy_class) and is_stock(policy_class, "forward", "evaluate_actions", "predict_values")
+    return stock and not weightless and not policy_kwargs.get("shared_lstm")
+
+
+def build_policy(model: Any) -> Any:
+    """On the CPU."""
+    masked = kind_of(model.policy_class).masked
+    if masked and isinstance(model.action_space, spaces.Box):
+        raise ValueError("A Maskable policy needs Discrete, MultiDiscrete or MultiBinary actions, not a Box.")
+    kwargs = model.policy_kwargs if masked else {"use_sde": model.use_sde, **model.policy_kwargs}
+    policy = model.policy_class(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
+    if is_stock_built(policy) and not policy.share_features_extractor:
+        # policy.save forgets an unshared extractor, and policy.load then writes the critic's over the actor's.
+        parameters = policy._get_constructor_parameters() | {"share_features_extractor": False}
+        policy._get_constructor_parameters = functools.partial(dict, parameters)
+    return policy
+
+
+def build_buffer(model: Any) -> Any:
+    kind, kwargs = kind_of(model.policy_class), dict(model.rollout_buffer_kwargs)
+    stock = kind.buffer_class(model.observation_space)
+    model.rollout_buffer_class = cls = model.rollout_buffer_class or stock
+    if kind.prefix and not any(base.__module__ == stock.__module__ for base in cls.__mro__):
+        raise ArgumentError(f"`rollout_buffer_class` must be a {stock.__name__} for this policy.")
+    if kind.recurrent:
+        lstm = model.policy.lstm_actor
+        kwargs["hidden_state_shape"] = (model.n_steps, lstm.num_layers, model.n_envs, lstm.hidden_size)
+    shared = {name: getattr(model, name) for name in ("device", "gamma", "gae_lambda", "n_envs")}
+    return cls(model.n_steps, model.observation_space, model.action_space, **shared, **kwargs)
+
+
+def lstm_states(policy: Any, n_envs: int, saved: Any) -> Any:
+    """The states that a recurrent policy goes on from, on its device: the saved ones, or zeros."""
+    from sb3_contrib.common.recurrent.type_aliases import RNNStates
+
+    zeros = th.zeros(policy.lstm_actor.num_layers, n_envs, policy.lstm_actor.hidden_size)
+    return RNNStates(*(tuple(state.to(policy.device) for state in pair) for pair in saved or [[zeros] * 2] * 2))
+
+
+def reset_optimizer(optimizer: th.optim.Optimizer) -> None:
+    optimizer.state.clear()
+    for group in optimizer.param_groups:
+        group.update(optimizer.defaults)
+
+
+def tune_optimizer(optimizer: th.optim.Optimizer, betas: tuple[float, float] | None) -> None:
+    """Give a new Adam these betas, if any, and its fused kernel, which takes the same step in a third of the time."""
+    if type(optimizer) not in (th.optim.Adam, th.optim.AdamW) or optimizer.state:
+        return
+    for group in optimizer.param_groups:
+        group["betas"] = betas or group["betas"]
+        supported = all(p.device.type in ("cpu", "cuda") and p.is_floating_point() for p in group["params"])
+        if supported and group["fused"] is None and group["foreach"] is None and not group["differentiable"]:
+            group["fused"] = True

@@ -1,0 +1,55 @@
+"""Telling random initial weights from trained ones.
+
+The weights themselves are the record, so it survives saving, loading and copying: SB3 draws orthogonal matrices and
+torch uniform ones, and any training breaks both forms.
+"""
+
+import math
+from typing import Any
+
+import torch as th
+from torch import nn
+
+from sb3_trust.compat.building import is_stock_built
+
+CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+def weight_and_bias(layer: Any) -> tuple[th.Tensor, th.Tensor | None]:
+    """Those that read the layer's input."""
+    if isinstance(layer, nn.RNNBase):
+        return layer.weight_ih_l0, getattr(layer, "bias_ih_l0", None)
+    return layer.weight, layer.bias
+
+
+def is_untrained(policy: Any, layer: nn.Module) -> bool:
+    """For a linear, convolutional or recurrent layer of ``policy``."""
+    weight, bias = weight_and_bias(layer)
+    matrix = weight.detach().flatten(1)
+    redrawn = isinstance(layer, nn.Linear | nn.Conv2d) and layer is not getattr(policy, "critic", None)
+    if redrawn and getattr(policy, "ortho_init", False):
+        return (bias is None or not bias.any()) and is_orthogonal(matrix)
+    scaled = matrix.double() * math.sqrt(getattr(layer, "hidden_size", matrix.shape[1]))
+    slack = 4 / math.sqrt(matrix.numel())
+    return 1 - slack**2 <= scaled.abs().max() <= 1 + 1e-6 and abs(3 * float(scaled.square().mean()) - 1) <= slack
+
+
+def is_orthogonal(matrix: th.Tensor) -> bool:
+    """With one of the gains that SB3 uses."""
+    rows = (matrix if len(matrix) <= matrix.shape[1] else matrix.T)[:64].double()
+    gram, identity = rows @ rows.T, th.eye(len(rows)).to(rows)
+    return any(th.allclose(gram / gain**2, identity, rtol=0, atol=1e-5) for gain in (2**0.5, 1, 0.01))
+
+
+def pass_extractor_to_critic(policy: Any) -> None:
+    """Start the critic's untrained extractor as a copy of the actor's, which may have been given weights."""
+    if not is_stock_built(policy) or policy.share_features_extractor:
+        return
+    actor, critic = policy.pi_features_extractor, policy.vf_features_extractor
+    own, twins = (dict(extractor.named_parameters()) for extractor in (actor, critic))
+    if own.keys() != twins.keys() or any(nn.parameter.is_lazy(p) or p.shape != twins[n].shape for n, p in own.items()):
+        return
+    if all(is_untrained(policy, layer) for layer in critic.modules() if isinstance(layer, (nn.Linear, *CONVOLUTIONS))):
+        critic.load_state_dict(actor.state_dict())
+        for name, parameter in own.items():
+            twins[name].requires_grad_(parameter.requires_grad)

@@ -1,0 +1,129 @@
+"""The network that serves every policy: its own modules, and autograd."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch as th
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sb3_trust.compat.switches import without_onednn
+from sb3_trust.distributed.world import World
+from sb3_trust.networks.calls import calls_for
+from sb3_trust.networks.custom import family_of
+from sb3_trust.networks.network import BYTES_PER_OUTPUT, Findings, Pass, Push, chunk_size
+from sb3_trust.networks.parameters import Checkpoint, Parts, state_tensors
+from sb3_trust.rollout.data import Batch, Rollout, leaves
+
+
+class AutogradNetwork:
+    """Finds the parameters and the chunk size by running the policy on a few samples. Names play no part."""
+
+    critic_is_apart = False
+
+    def __init__(self, policy: Any, rollout: Rollout, world: World, findings: Findings) -> None:
+        self.policy, self.calls, self._findings = policy, calls_for(policy, rollout), findings
+        self.calls.check_distribution(rollout)
+        self.family = family_of(self.calls.recorded(self.calls.distribution, rollout.probe(2)))
+        if "chunk" not in findings:
+            findings["chunk"] = chunk_size(self._bytes_per_sample(rollout.probe(8)), rollout.device)
+        self.chunk: int = findings["chunk"]
+        self._probe = rollout.probe(min(self.chunk, 64))
+        # A parameter that neither side used may yet be used on other samples, as one expert of many is.
+        if not all(map(any, zip(*findings.get("uses", [[False]]), strict=True))):
+            reached = th.tensor([self._reached(self.outputs), self._reached(self._values)])
+            findings["uses"] = world.stack(reached).any(0).tolist()
+        uses = list(zip(self.calls.trainable, *findings["uses"], strict=True))
+        self.actor_parameters = [parameter for parameter, actor, _ in uses if actor]
+        self.critic_parameters = [parameter for parameter, actor, critic in uses if critic and not actor]
+
+    def outputs(self, batch: Batch) -> th.Tensor:
+        with self.calls.same_noise(batch):
+            return batch.unpadded(self.family.outputs(self.calls.distribution(batch)))
+
+    def _values(self, batch: Batch) -> th.Tensor:
+        return batch.unpadded(self.calls.values(batch).reshape(-1, 1))
+
+    def _bytes_per_sample(self, batch: Batch) -> float:
+        weights, kept = {tensor.untyped_storage().data_ptr() for tensor in state_tensors(self.policy)}, {}
+
+        def note(tensor: th.Tensor) -> th.Tensor:
+            if tensor.layout == th.strided and (storage := tensor.untyped_storage()).data_ptr() not in weights:
+                kept[storage.data_ptr()] = storage
+            return tensor.detach()
+
+        sizes = [sum(4 * x.numel() for x in leaves(batch.tensors()))]
+        for function in (self.outputs, self._values):
+            with th.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), self._plain_kernels():
+                outputs = self.calls.recorded(function, batch)
+            sizes += [sum(storage.nbytes() for storage in kept.values()), BYTES_PER_OUTPUT * outputs.numel()]
+            kept.clear()
+        return max(sizes) / batch.inputs.size
+
+    def _reached(self, function: Callable[[Batch], th.Tensor]) -> list[int]:
+        outputs = self.calls.recorded(function, self._probe)
+        reached = self.calls.gradients(outputs, th.ones_like(outputs))
+        return [int(parameter in reached) for parameter in self.calls.trainable]
+
+    def _pass(self, outputs: th.Tensor, keep: bool = False) -> Pass:
+        return Pass(outputs.detach(), lambda cotangent, into: self.calls.pull(outputs, cotangent, into, keep))
+
+    def actor(self, batch: Batch) -> Pass:
+        return self._pass(self.calls.recorded(self.outputs, batch))
+
+    def critic(self, batch: Batch, wanted: Parts) -> Pass:
+        with self.calls.frozen([parameter for parameter in self.actor_parameters if parameter not in wanted]):
+            return self._pass(self.calls.recorded(self._values, batch))
+
+    def linearize(self, batch: Batch) -> tuple[Pass, Push]:
+        if "twice differentiable" not in self._findings:
+            self._findings["twice differentiable"] = self._is_twice_differentiable()
+        if self._findings["twice differentiable"]:
+            return self._exact(batch)
+        forward = self._pass(self.calls.recorded(self.outputs, batch), keep=True)
+        return forward, lambda direction: self._central_difference(batch, direction)
+
+    @contextlib.contextmanager
+    def _plain_kernels(self) -> Iterator[None]:
+        """Fused attention has no second derivative."""
+        with sdpa_kernel(SDPBackend.MATH), without_onednn() if self.calls.has_rnn else contextlib.nullcontext():
+            yield
+
+    def _exact(self, batch: Batch) -> tuple[Pass, Push]:
+        """Jᵀu is linear in u, so differentiating it in u gives Jv."""
+        with self._plain_kernels():
+            outputs = self.calls.recorded(self.outputs, batch)
+        u = th.zeros_like(outputs, requires_grad=True)
+        pulled = th.autograd.grad(outputs, self.actor_parameters, u, create_graph=True, allow_unused=True)
+        used = {p: g for p, g in zip(self.actor_parameters, pulled, strict=True) if g is not None and g.requires_grad}
+
+        def push(direction: Parts) -> th.Tensor:
+            return th.autograd.grad(list(used.values()), u, [direction[p] for p in used], retain_graph=True)[0]
+
+        return self._pass(outputs, keep=True), push
+
+    def _is_twice_differentiable(self) -> bool:
+        """Whether ``_exact`` works. A layer with no second derivative may raise, or silently drop out of Jv."""
+        try:
+            forward, push = self._exact(self._probe)
+            u = th.randn(forward.outputs.shape, generator=th.Generator().manual_seed(0)).to(forward.outputs)
+            pulled = {parameter: th.zeros_like(parameter) for parameter in self.actor_parameters}
+            forward.pull(u, pulled)
+            # Test ⟨u, Jv⟩ = ⟨Jᵀu, v⟩ with a v in which every tensor counts about equally.
+            squares = {parameter: float(part.norm() ** 2) for parameter, part in pulled.items()}
+            floor = 1e-8 * max(squares.values()) + 1e-30
+            pushed = push({parameter: part / (squares[parameter] + floor) for parameter, part in pulled.items()})
+        except RuntimeError:
+            return False
+        return abs(float((u * pushed).sum()) - sum(square / (square + floor) for square in squares.values())) < 0.01
+
+    def _central_difference(self, batch: Batch, direction: Parts) -> th.Tensor:
+        origin = Checkpoint(direction)
+        size, length = (sum(float(x.norm() ** 2) for x in xs.values()) ** 0.5 for xs in (origin.values, direction))
+        epsilon = 1e-3 * max(size, 1.0) / max(length, 1e-30)
+        ends = []
+        for fraction in (epsilon, -epsilon):
+            origin.move(direction, fraction)
+            ends.append(self.outputs(batch))
+        origin.restore()
+        return (ends[0] - ends[1]) / (2 * epsilon)

@@ -1,0 +1,91 @@
+"""From SB3's buffers to a rollout."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_trust.compat.stock import is_stock
+from sb3_trust.finite import require_finite
+from sb3_trust.rollout.data import Rollout, map_observations
+from sb3_trust.rollout.sequences import Sequences
+
+_COLUMNS = ("advantages", "returns", "values")
+_FIELDS = ("observations", "actions", "action_masks", *_COLUMNS)
+
+
+class Collected(NamedTuple):
+    """What the collector knew of a rollout, and the buffer does not keep. Arrays are (step, environment)."""
+
+    rewards: np.ndarray
+    """Before a truncated episode was credited with the value of where it stopped."""
+    dones: np.ndarray
+    truncated: np.ndarray
+    advantages: np.ndarray
+    """As GAE gave them, before any callback saw them."""
+    returns: np.ndarray
+
+    @classmethod
+    def of(cls, buffer: Any, last_dones: np.ndarray, truncations: dict[tuple[int, int], float]) -> "Collected":
+        """``truncations`` has the reward of each (step, environment) at which an episode ran out of time."""
+        rewards, truncated = buffer.rewards.copy(), np.zeros(buffer.rewards.shape, bool)
+        for place, reward in truncations.items():
+            rewards[place], truncated[place] = reward, True
+        dones = np.vstack([buffer.episode_starts[1:], last_dones]) != 0
+        return cls(rewards, dones, truncated, buffer.advantages.copy(), buffer.returns.copy())
+
+    def describes(self, buffer: Any) -> bool:
+        """Whether the buffer's advantages and returns are still those that GAE made of these rewards."""
+        return is_stock(buffer, "compute_returns_and_advantage", "get", "_get_samples") and all(
+            np.array_equal(by_step(buffer, getattr(buffer, name)).ravel(), getattr(self, name).ravel())
+            for name in ("advantages", "returns")
+        )
+
+
+def by_step(buffer: Any, array: np.ndarray) -> np.ndarray:
+    """One of the buffer's arrays, with axes (step, environment) first. A call to ``get`` leaves them flattened."""
+    if not buffer.generator_ready:
+        return array
+    return array.reshape(buffer.n_envs, buffer.buffer_size, *array.shape[1:]).swapaxes(0, 1)
+
+
+def check_buffer(buffer: Any) -> None:
+    """Raise a ValueError at the first value that is not finite, looking at causes before their effects."""
+    require_finite("observation", map_observations(lambda array: by_step(buffer, array), buffer.observations))
+    require_finite("reward", buffer.rewards)
+    for name in ("action", "value", "advantage", "return"):
+        require_finite(name, by_step(buffer, getattr(buffer, f"{name}s")))
+
+
+def read(buffer: Any, device: th.device) -> Rollout:
+    """A full buffer, as it is now."""
+    steps, envs, stock = buffer.buffer_size, buffer.n_envs, is_stock(buffer, "get", "_get_samples")
+    recurrent = hasattr(buffer, "hidden_states_pi")
+    if stock:
+        leading = 1 if buffer.generator_ready else 2
+        fields = {
+            name: map_observations(lambda array: array.reshape(-1, *array.shape[leading:]), getattr(buffer, name))
+            for name in _FIELDS
+            if hasattr(buffer, name)
+        }
+    elif recurrent:
+        raise ValueError("A recurrent policy's rollout_buffer_class cannot override get() or _get_samples().")
+    else:
+        given = next(buffer.get(None))._asdict()
+        given["values"] = given["old_values"]
+        fields = {name: map_observations(lambda x: x.cpu().numpy(), given[name]) for name in _FIELDS if name in given}
+
+    actions = th.as_tensor(fields["actions"], device=device)
+    masks = th.as_tensor(fields["action_masks"], device=device) if "action_masks" in fields else None
+    columns = {name: th.as_tensor(fields[name], dtype=th.float32, device=device).flatten() for name in _COLUMNS}
+    if not recurrent:
+        return Rollout(fields["observations"], actions, masks, columns)
+
+    def stored(name: str) -> np.ndarray:
+        array = getattr(buffer, name)
+        return by_step(buffer, array).swapaxes(1, 2) if buffer.generator_ready else array
+
+    rows = np.arange(steps * envs)
+    lines = rows.reshape(envs, steps) if buffer.generator_ready else rows.reshape(steps, envs).T
+    states = {net: (stored(f"hidden_states_{net}"), stored(f"cell_states_{net}")) for net in ("pi", "vf")}
+    return Sequences(fields["observations"], actions, masks, columns, lines, buffer.episode_starts.ravel() != 0, states)

@@ -1,0 +1,154 @@
+"""The unit of actions: where an untrained Gaussian policy starts, and how much noise it has."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_trust.compat.untrained import is_orthogonal, is_untrained
+from sb3_trust.rollout.data import leaves
+from sb3_trust.scaling.layers import is_head
+
+MAX_NOISE = 0.6
+"""The largest initial standard deviation, as a share of the radius."""
+SDE_NOISE = 0.5
+"""That of each entry of gSDE's noise matrix."""
+TRUSTED = 4.0
+"""Bounds up to this far from their middle are taken at their word. Wider ones may be nominal."""
+UNBOUNDED = 1e12
+"""Bounds wider than this stand for "unbounded"."""
+
+
+class ActionRange:
+    """The actions worth trying are those within a *radius* of a centre. At half the range, that is all of them."""
+
+    def __init__(self, policy: Any) -> None:
+        self._policy, space = policy, policy.action_space
+        self.low, self.high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        if policy.squash_output:
+            self.low, self.high = -np.ones_like(self.low), np.ones_like(self.low)
+        half = self.high / 2 - self.low / 2
+        self.widest = np.where((half > 0) & (half <= UNBOUNDED), half, 1.0)
+        self.first = np.where(self.widest > TRUSTED, 1.0, self.widest)
+
+    def _log_std(self, radius: np.ndarray) -> th.Tensor:
+        # 1/√d keeps the length of the noise vector the same whatever the number of joints.
+        log_std = np.log(radius * min(MAX_NOISE, len(radius) ** -0.5))
+        if self._policy.use_sde:
+            log_std += math.log(SDE_NOISE / MAX_NOISE)
+            log_std = log_std if self._policy.log_std.shape[1] > 1 else log_std.mean(keepdims=True)
+        return th.as_tensor(log_std).to(self._policy.log_std).expand_as(self._policy.log_std)
+
+    def explore(self, radius: np.ndarray, before: Any = None) -> None:
+        """Centre the policy as near to 0 as leaves room for this radius, with noise to match.
+
+        Given the radius that the head was scaled for ``before``, scale the head too.
+        """
+        policy = self._policy
+        policy.log_std.data.copy_(self._log_std(radius))
+        middle = self.low / 2 + self.high / 2
+        centre = np.clip(0, np.minimum(self.low + radius, middle), np.maximum(self.high - radius, middle))
+        policy.action_net.bias.data.copy_(th.as_tensor(centre))
+        if before is not None:
+            policy.action_net.weight.data.mul_(th.as_tensor(radius / before)[:, None].to(policy.log_std))
+
+    def is_in_doubt(self, noise_too: bool) -> bool:
+        """Whether some bounds are wide, and the policy still has the random head, and the noise, that we gave it."""
+        policy = self._policy
+        if not (self.widest > self.first).any() or not (policy.log_std.requires_grad and is_head(policy.action_net)):
+            return False
+        weight = policy.action_net.weight.detach() / th.as_tensor(self.first)[:, None].to(policy.log_std)
+        untrained = is_orthogonal(weight) if policy.ortho_init else is_untrained(policy, policy.action_net)
+        return untrained and (not noise_too or th.allclose(policy.log_std, self._log_std(self.first)))
+
+
+class RadiusSearch:
+    """Tells nominal bounds from real ones, by trying them.
+
+    Each stage draws every step's radius at random from a range 30 times wide, and the next stage reaches ten times
+    further. The search ends at the bounds, or sooner if larger actions change nothing more, or if they cost far more
+    than anything else that the reward holds. Dimensions with the same bounds share one result.
+    """
+
+    def __init__(self, action_range: ActionRange, rng: np.random.Generator) -> None:
+        self._range, self._rng = action_range, rng
+        self.radius = action_range.first.copy()
+        """The result so far."""
+        self._rising = action_range.widest > action_range.first
+        self._groups = np.unique([action_range.low, action_range.high], axis=1, return_inverse=True)[1].ravel()
+        self._top, self._steps = 1.0, list[tuple[np.ndarray, ...]]()
+        self._affordable, self._idle = 1.0, (0.0, math.inf)
+
+    @property
+    def done(self) -> bool:
+        return not self._rising.any()
+
+    def draw(self) -> None:
+        """Set the policy's noise for one step."""
+        self._share = 30 ** -self._rng.random()
+        widest = np.minimum(self._top, self._range.widest)
+        self._range.explore(np.where(self._rising, self._share * widest, self.radius))
+
+    def observe(self, before: Any, actions: np.ndarray, rewards: np.ndarray, after: Any, dones: np.ndarray) -> None:
+        states = _some_entries(before)
+        shares = np.full(len(rewards), self._share)
+        actions = actions.reshape(len(actions), -1) - np.clip(0, self._range.low, self._range.high)
+        self._steps.append(
+            (shares, states, actions, rewards.astype(float), _some_entries(after) - states, dones.copy())
+        )
+        if len(self._steps) >= max(24, max(128, 10 * actions.shape[1]) / len(rewards)):
+            self._end_stage(*map(np.concatenate, zip(*self._steps, strict=True)))
+            self._top, self._steps = 10 * self._top, []
+
+    def rest(self, radius: np.ndarray, for_good: bool) -> None:
+        """Between rollouts, leave the policy with this radius."""
+        self._range.explore(radius, before=self._range.first if for_good else None)
+
+    def _end_stage(self, shares: Any, states: Any, actions: Any, rewards: Any, changes: Any, dones: Any) -> None:
+        reached = np.minimum(self._top, self._range.widest)
+        self.radius[self._rising] = reached[self._rising]
+        if self._costs_too_much(shares, rewards):
+            self.radius[self._rising] = np.minimum(reached, self._affordable)[self._rising]
+            self._rising[:] = False
+        responses = [(rewards[:, None], slice(None))]
+        if (~dones).sum() > len(dones) / 2:
+            responses.append((changes, ~dones))
+        for group in np.unique(self._groups[self._rising]):
+            own = self._groups == group
+            limits = [math.inf, *(reached[own][0] / np.array([3, 10, 30]))]
+            errors = [
+                sum(_misfit(states[rows], actions[rows].clip(-cut, cut), y[rows]) for y, rows in responses)
+                for cut in (np.where(own, limit, math.inf) for limit in limits)
+            ]
+            if errors[0] - min(errors) > 10 + sum(y.shape[1] for y, _ in responses):
+                self.radius[own], self._rising[own] = limits[int(np.argmin(errors))], False
+        self._rising &= reached < self._range.widest
+        self._range.explore(self.radius)
+
+    def _costs_too_much(self, shares: np.ndarray, rewards: np.ndarray) -> bool:
+        """Against the rewards of the smallest actions, unless those already consist of the actions' own cost."""
+        thirds = np.array_split(shares.argsort(), 3)
+        typical = [float(np.median(rewards[rows])) for rows in thirds]
+        if self._top == 1:
+            size = abs(typical[0]) + float(rewards[thirds[0]].std())
+            self._idle = typical[0], size if size > 0 and typical[0] - typical[-1] < 3 * size else math.inf
+        level, size = self._idle
+        for rows, reward in zip(thirds, typical, strict=True):
+            if level - reward <= size:
+                self._affordable = max(self._affordable, self._top * float(np.median(shares[rows])))
+        return level - typical[-1] > 30 * size
+
+
+def _some_entries(observations: Any) -> np.ndarray:
+    flat = np.hstack([array.reshape(len(array), -1) for array in leaves(observations)])
+    return flat[:, :: math.ceil(flat.shape[1] / 24)].astype(np.float64)
+
+
+def _misfit(states: np.ndarray, actions: np.ndarray, responses: np.ndarray) -> float:
+    """The negative log-likelihood of a regression of each response on the states, the actions and their squares."""
+    inputs = np.hstack([states, actions, np.square(actions)])
+    inputs, responses = (x - x.mean(0) for x in (inputs, responses))
+    inputs, responses = (x / np.maximum(x.std(0), 1e-300) for x in (inputs, responses))
+    errors = responses - inputs @ np.linalg.lstsq(inputs, responses, rcond=1e-8)[0]
+    return len(errors) / 2 * float(np.log(errors.var(0) + 1e-4).sum())

@@ -1,0 +1,105 @@
+"""The arguments that the three algorithms share."""
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Annotated, Any
+
+from stable_baselines3.common.buffers import RolloutBuffer
+from stable_baselines3.common.type_aliases import Schedule
+
+from sb3_trust import arguments as rules
+from sb3_trust.arguments import Auto
+
+
+@dataclass(eq=False, repr=False)
+class SharedArguments:
+    policy: Annotated[
+        Any,
+        rules.ANYTHING,
+        "A policy class, or MlpPolicy, CnnPolicy, MultiInputPolicy, their Maskable forms (MaskableMlpPolicy) or "
+        "their Lstm forms (MlpLstmPolicy).",
+    ]
+    env: Annotated[Any, rules.ANYTHING, "The environment, a VecEnv, or the id of a registered environment."]
+    learning_rate: Annotated[
+        float | Schedule | Auto,
+        rules.or_schedule(rules.NON_NEGATIVE),
+        "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.003, or "
+        "0.0005 if the observations hold images; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO.",
+    ] = None
+    n_steps: Annotated[
+        int | Auto,
+        rules.integer(1),
+        "Steps in each environment between updates. None shares 1,024 among the environments, with at least 32 "
+        "each; under `textbook` it is 2,048 each.",
+    ] = None
+    batch_size: Annotated[
+        int | Auto,
+        rules.integer(1),
+        "The largest minibatch for the optimizer; the rollout is split evenly. None is a quarter of the rollout, kept "
+        "between 16 and 256, or 64 under `textbook`.",
+    ] = None
+    _: KW_ONLY
+    gamma: Annotated[
+        float | Auto,
+        rules.UNIT,
+        "The discount factor. None is 0.995, or 0.99 for a Box of over 6 actions and under `textbook`.",
+    ] = None
+    gae_lambda: Annotated[
+        float | Auto,
+        rules.UNIT,
+        "GAE's trade-off between bias (0) and variance (1). None is 0.92 to 0.98, by the action space, or 0.95 "
+        "under `textbook`.",
+    ] = None
+    target_kl: Annotated[
+        float | Schedule | None,
+        rules.or_schedule(rules.POSITIVE),
+        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.015 "
+        "to 0.03, by the action space, and narrows as updates accumulate; under `textbook` it stays at 0.01.",
+    ] = None
+    ent_coef: Annotated[float, rules.FINITE, "The weight of the entropy bonus in the objective."] = 0.0
+    objective_terms: Annotated[
+        dict[str, Callable[..., Any]] | None,
+        rules.FUNCTIONS,
+        "Further terms to maximize, by name. Each is a differentiable function of the policy and some samples.",
+    ] = None
+    normalize_advantage: Annotated[
+        bool, rules.BOOLEAN, "Give the advantages of each rollout a mean of 0 and a variance of 1."
+    ] = True
+    standardize: Annotated[
+        bool | Auto,
+        rules.BOOLEAN,
+        "Update in coordinates that do not depend on the units of observations, actions and rewards. None is on, "
+        "unless `textbook`.",
+    ] = None
+    textbook: Annotated[
+        bool,
+        rules.BOOLEAN,
+        "The plain algorithm: SB3's initial policy, and the values that libraries commonly use for every argument "
+        "left at None.",
+    ] = False
+    fast_path: Annotated[
+        bool,
+        rules.BOOLEAN,
+        "Run the MLPs of stock policies on their weights directly, and compute their values in batches. "
+        "False calls the policy at every step, and uses autograd.",
+    ] = True
+    distributed: Annotated[
+        bool, rules.BOOLEAN, "Under torchrun, train one model on all ranks. False keeps the ranks independent."
+    ] = True
+    use_sde: Annotated[bool, rules.BOOLEAN, "Explore with generalized state-dependent exploration (gSDE)."] = False
+    sde_sample_freq: Annotated[
+        int, rules.integer(-1), "Steps between draws of gSDE's noise matrix; -1 draws once for each rollout."
+    ] = -1
+    rollout_buffer_class: Annotated[
+        type[RolloutBuffer] | None, rules.CLASS, "The buffer class. None chooses for the policy and observations."
+    ] = None
+    rollout_buffer_kwargs: Annotated[dict[str, Any] | Auto, rules.DICT, "Further arguments for the buffer."] = None
+    stats_window_size: Annotated[int, rules.integer(1), "How many episodes the logged means cover."] = 100
+    tensorboard_log: Annotated[str | None, rules.ANYTHING, "The folder for TensorBoard logs."] = None
+    policy_kwargs: Annotated[dict[str, Any] | Auto, rules.DICT, "Arguments for the policy class."] = None
+    verbose: Annotated[int, rules.ANYTHING, "0 is silent, 1 prints the log, 2 adds debug messages."] = 0
+    seed: Annotated[int | None, rules.integer(0), "The seed for torch, NumPy, Python and the environments."] = None
+    device: Annotated[
+        Any, rules.ANYTHING, "The torch device. 'auto' takes a GPU only if the policy is large enough to gain."
+    ] = "auto"
+    _init_setup_model: InitVar[bool] = True

@@ -1,0 +1,57 @@
+"""Minibatch epochs with the policy's own optimizer."""
+
+import math
+from collections.abc import Callable, Iterable
+
+import torch as th
+
+from sb3_trust.distributed.world import World
+from sb3_trust.networks.network import Network
+from sb3_trust.networks.parameters import Parts, require_finite_gradient, vector
+from sb3_trust.rollout.data import Batch
+from sb3_trust.scaling.coordinates import Coordinates
+
+AddGradient = Callable[[Batch, float, Parts], None]
+"""``add(batch, scale, into)`` adds ``scale`` times the gradient of a loss, summed over the batch."""
+
+
+def descend(
+    network: Network,
+    parameters: list[th.Tensor],
+    losses: dict[str, AddGradient],
+    minibatches: Iterable[list[Batch]],
+    coordinates: Coordinates,
+    max_grad_norm: float,
+    world: World,
+) -> None:
+    """Step ``parameters``, and no others, down the sum of ``losses``. The optimizer sees standard coordinates."""
+    if not parameters:
+        return
+    optimizer, gradient = network.policy.optimizer, vector(parameters, parameters[0].device)
+    values = {parameter: parameter for parameter in parameters}
+    # A round trip through the coordinates rounds the weights, which a learning rate of 0 should leave exact.
+    coordinates = coordinates.within(values if any(group["lr"] for group in optimizer.param_groups) else {})
+    optimizer.zero_grad()
+    for minibatch in minibatches:
+        gradient.flat.zero_()
+        scale = 1 / sum(len(batch.rows) for batch in minibatch)
+        for batch in minibatch:
+            for add_gradient in losses.values():
+                add_gradient(batch, scale, gradient.parts)
+        world.mean(gradient.flat)
+        coordinates.gradient_to_standard(gradient.parts)
+        norm = math.sqrt(gradient.flat.dot(gradient.flat))
+        if not math.isfinite(norm):
+            require_finite_gradient(gradient, network.policy, " and the ".join(losses))
+        if norm > max_grad_norm:
+            gradient.flat.mul_(max_grad_norm / norm)
+        for parameter, part in gradient.parts.items():
+            # A fused optimizer reads the gradient in its parameter's memory layout.
+            alike = part.dtype == parameter.dtype and parameter.is_contiguous()
+            parameter.grad = part if alike else th.empty_like(parameter).copy_(part)
+        coordinates.to_standard(values)
+        optimizer.step()
+        coordinates.to_raw(values)
+    optimizer.zero_grad()
+    if not math.isfinite(th.stack([value.sum().abs().float() for value in parameters]).sum()):
+        raise ValueError("The optimizer made the weights non-finite, so the update was undone. Lower learning_rate.")

@@ -1,0 +1,42 @@
+"""The policy that an update starts from."""
+
+import torch as th
+
+from sb3_trust.networks.network import Network
+from sb3_trust.networks.parameters import Checkpoint, state_tensors
+from sb3_trust.rollout.data import Batch, Rollout
+from sb3_trust.rollout.sequences import Sequences
+
+KEPT_BYTES = 32 << 20
+"""The old policy's outputs are kept up to this size. Beyond it they are computed again from the old weights."""
+
+
+class OldPolicy:
+    """A snapshot of the network as it is now: π_old."""
+
+    def __init__(self, network: Network, rollout: Rollout, chunks: list[Batch]) -> None:
+        self._network, self.family = network, network.family
+        critic = set(network.critic_parameters)
+        self.weights = Checkpoint(tensor for tensor in state_tensors(network.policy) if tensor not in critic)
+        self._all_weights: Checkpoint | None = None
+        self.actions = self.family.encode(rollout.actions)
+        self.log_probs = th.empty(rollout.size, dtype=th.float64, device=rollout.device)
+        self._outputs: th.Tensor | None = None
+        for batch in chunks:
+            outputs = network.outputs(batch)
+            self.log_probs[batch.rows] = self.family.log_prob(outputs.double(), batch.take(self.actions))
+            if batch is chunks[0]:
+                # The outputs for a sequence depend on where it was cut, so they cannot be computed again.
+                if outputs[0].nbytes * rollout.size <= KEPT_BYTES or isinstance(rollout, Sequences):
+                    self._outputs = outputs.new_empty(rollout.size, outputs.shape[1])
+                else:
+                    self._all_weights = Checkpoint(state_tensors(network.policy))
+            if self._outputs is not None:
+                self._outputs[batch.rows] = outputs
+
+    def outputs(self, batch: Batch) -> th.Tensor:
+        if self._outputs is not None:
+            return batch.take(self._outputs)
+        assert self._all_weights is not None
+        with self._all_weights.visited():
+            return self._network.outputs(batch)

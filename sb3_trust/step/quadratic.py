@@ -1,0 +1,99 @@
+"""The local model behind a natural-gradient step: a linear objective and a quadratic KL."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_trust.networks.families import Product
+from sb3_trust.networks.network import Pass, Push
+from sb3_trust.networks.parameters import Parts, Vector, require_finite_gradient, vector
+from sb3_trust.rollout.data import Batch
+from sb3_trust.scaling.coordinates import Coordinates
+from sb3_trust.step.objectives import Objective
+from sb3_trust.step.region import TrustRegion
+
+
+class _Linearized(NamedTuple):
+    forward: Pass
+    push: Push
+    fisher: Product
+
+
+class QuadraticModel:
+    """Valid until the actor moves. Vectors are flat, in double precision and in standard coordinates.
+
+    At the old policy the Hessian of the KL is JᵀHJ: J is the Jacobian of the network's outputs, and H the Hessian
+    of the KL in those outputs. That needs no second derivative of the network.
+    """
+
+    def __init__(self, region: TrustRegion, coordinates: Coordinates, sub_sampling_factor: int) -> None:
+        self._region = region
+        self._input, self._output = self._vector(), self._vector()  # Reused, since making their views takes time.
+        self._coordinates = coordinates.within(self._input.parts)
+        self._sample = region.chunks
+        if sub_sampling_factor > 1:
+            self._sample = region.rollout.subsample(region.network.chunk, sub_sampling_factor)
+        self._kept: tuple[Batch, _Linearized] | None = None
+
+    def _vector(self) -> Vector:
+        return vector(self._region.network.actor_parameters, self._region.rollout.device)
+
+    def to_raw(self, direction: th.Tensor) -> Parts:
+        """The change of each parameter, valid until the next call to any method."""
+        self._input.flat.copy_(direction)
+        self._coordinates.to_raw(self._input.parts)
+        return self._input.parts
+
+    def _reduced(self) -> th.Tensor:
+        self._region.world.mean(self._output.flat)
+        self._coordinates.gradient_to_standard(self._output.parts)
+        return self._output.flat.double()
+
+    def gradient(self, objective: Objective) -> th.Tensor:
+        """On the whole rollout."""
+        self._output.flat.zero_()
+        for batch in self._region.chunks:
+            objective.add_gradient(batch, 1 / self._region.rollout.size, self._output.parts, th.float64)
+        gradient = self._reduced()
+        require_finite_gradient(self._output, self._region.network.policy, "policy objective")
+        return gradient
+
+    def _linearized(self, batch: Batch) -> _Linearized:
+        """The last one is kept, so a sample that fits one chunk is linearized once."""
+        if self._kept is None or self._kept[0] is not batch:
+            self._kept = None  # Free it before making the next.
+            forward, push = self._region.network.linearize(batch)
+            self._kept = batch, _Linearized(forward, push, self._region.network.family.fisher(forward.outputs.double()))
+        return self._kept[1]
+
+    def _through(self, batch: Batch, direction: Parts, into: Parts | None, weight: float) -> th.Tensor:
+        """Returns weight·vᵀJᵀHJv on one batch, and adds weight·JᵀHJv to ``into`` if there is one."""
+        forward, push, fisher = self._linearized(batch)
+        tangent = push(direction).double()
+        cotangent = fisher(tangent).mul_(weight)
+        if into is not None:
+            forward.pull(cotangent.float(), into)
+        return (tangent * cotangent).sum()
+
+    def fisher_product(self, direction: th.Tensor) -> th.Tensor:
+        """F·direction, on the subsample."""
+        raw = self.to_raw(direction)
+        self._output.flat.zero_()
+        for batch in self._sample:
+            self._through(batch, raw, self._output.parts, 1 / _count(self._sample))
+        return self._reduced()
+
+    def curvature(self, direction: th.Tensor) -> float:
+        """directionᵀ·F·direction, on the whole rollout."""
+        length = float(direction.norm())
+        if not 0 < length < math.inf:
+            return 0.0
+        raw, region = self.to_raw(direction / length), self._region
+        terms = [self._through(batch, raw, None, 1 / region.rollout.size) for batch in region.chunks]
+        return float(region.world.mean(th.stack(terms).sum())) * length * length
+
+
+def _count(batches: Iterable[Batch]) -> int:
+    return sum(len(batch.rows) for batch in batches)

@@ -1,0 +1,121 @@
+"""The trust region: measuring how far the policy is from the old one, and moving within a limit."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple
+
+import torch as th
+
+from sb3_trust.distributed.world import World
+from sb3_trust.networks.parameters import Checkpoint, Parts
+from sb3_trust.optim import backtrack
+from sb3_trust.rollout.data import Batch
+from sb3_trust.step.objectives import Divergence, Objective, Point
+
+
+class Position(NamedTuple):
+    """The present policy against the old one, over every sample on every rank, in double precision."""
+
+    terms: dict[str, float]
+    objective: float
+    """The weighted sum of the terms."""
+    kl: float
+    max_state_kl: float
+    approx_kl: float
+    effective_samples: float
+    """mean(r)² / mean(r²): the share of the samples that still counts."""
+
+
+class Move(NamedTuple):
+    fraction: float = 0.0
+    """The share of the step that was taken."""
+    backtracks: int = 0
+    proposed_kl: float = 0.0
+    """The KL of the whole step."""
+
+
+class TrustRegion:
+    """The policies within a KL of ``radius`` of the old one. ``position`` is where the policy was last measured."""
+
+    def __init__(self, objective: Objective, chunks: list[Batch], radius: float, world: World) -> None:
+        self.objective, self.chunks, self.radius, self.world = objective, chunks, radius, world
+        self.network, self.old, self.rollout = objective.network, objective.old, chunks[0].rollout
+        self.start = self.position = self._measure(self.old.outputs)
+        if not math.isfinite(self.start.kl + self.start.approx_kl):
+            raise ValueError("The policy's action distribution is not finite on this rollout, so it cannot be updated.")
+        for name, value in self.start.terms.items():
+            if not math.isfinite(value):
+                raise ValueError(f"The objective's term {name!r} is {value} on this rollout, so there is no update.")
+
+    def _measure(self, outputs: Callable[[Batch], th.Tensor]) -> Position:
+        terms, rows = self.objective.terms, []
+        for batch in self.chunks:
+            point = Point(self.old, batch, outputs(batch).double())
+            ratio, kl = point.ratio, Divergence().values(point)
+            columns = [kl, ratio - 1 - point.log_ratio, ratio, ratio**2, *(x.values(point) for _, x in terms.values())]
+            rows.append(th.cat([kl.max()[None], th.stack(columns).sum(1) / self.rollout.size]))
+        table = th.stack(rows)
+        ranks = self.world.stack(th.cat([table[:, :1].amax(0), table[:, 1:].sum(0)])).cpu()
+        kl, approx_kl, first, second, *means = ranks[:, 1:].mean(0).tolist()
+        return Position(
+            terms=dict(zip(terms, means, strict=True)),
+            objective=sum(weight * mean for (weight, _), mean in zip(terms.values(), means, strict=True) if weight),
+            kl=kl,
+            max_state_kl=float(ranks[:, 0].max()),
+            approx_kl=approx_kl,
+            effective_samples=first * first / second if second else 0.0,
+        )
+
+    def measure(self) -> Position:
+        self.position = self._measure(self.network.outputs)
+        return self.position
+
+    def has_signal(self) -> bool:
+        """Whether the objective depends on the policy at all."""
+        others = any(weight for name, (weight, _) in self.objective.terms.items() if name != "surrogate")
+        return others or bool(self.world.mean(self.rollout.columns["advantages"].any().float()))
+
+    def radii(self, count: float) -> float:
+        """``count`` times the radius. Infinitely many are no limit, even where a schedule has made the radius 0."""
+        return count * self.radius if count < math.inf else math.inf
+
+    def search(
+        self, origin: Checkpoint, step: Parts, accepts: Callable[[Position], bool], factor: float, max_trials: int
+    ) -> Move:
+        """Go to the first acceptable point of ``origin + factorᵏ·step``, or else back to where we last measured."""
+        before, kls = self.position.kl * (1 + 1e-3) + 1e-9, []  # Some kernels round differently from call to call.
+
+        def trial(fraction: float) -> bool:
+            origin.move(step, fraction)
+            kls.append(self.measure().kl)
+            return math.isfinite(self.position.kl) and accepts(self.position)
+
+        search = backtrack(trial, factor, max_trials)
+        if not search.fraction:
+            origin.move(step, 0)
+            if not self.measure().kl <= before:  # Something outside the step moved the policy too.
+                origin.restore()
+                if not self.measure().kl <= before:
+                    raise ValueError(
+                        "The policy's distribution changes from call to call in eval mode, with the same weights, "
+                        "so no step can be checked. Look for a layer that updates its state outside training mode."
+                    )
+        return Move(*search, proposed_kl=kls[0])
+
+    def limit(self, origin: Checkpoint, step: Parts, max_kl: float) -> Move:
+        """Take as much of ``step`` as keeps the KL finite and at most ``max_kl``."""
+        return self.search(origin, step, lambda position: position.kl <= max_kl, factor=0.8, max_trials=40)
+
+    @contextlib.contextmanager
+    def confined(self, tensors: Iterable[th.Tensor], max_kl: float) -> Iterator[None]:
+        """Whatever the block does to ``tensors`` is scaled back until the KL is within ``max_kl``, or no worse."""
+        origin = Checkpoint(tensors)
+        yield
+        if step := origin.displacement():
+            self.limit(origin, step, max(max_kl, self.position.kl))
+
+    def stay(self) -> None:
+        """Take no step: put the actor back exactly as the update found it."""
+        self.old.weights.restore()
+        self.measure()
