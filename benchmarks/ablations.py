@@ -2,8 +2,9 @@
 
 from unittest import mock
 
-from sb3_trust import TRPO
 from sb3_trust.policy import standardize
+
+from sb3_trust import TRPO
 
 
 class NoHeadroom(TRPO):

@@ -50,6 +50,8 @@ def pass_extractor_to_critic(policy: Any) -> None:
     if own.keys() != twins.keys() or any(nn.parameter.is_lazy(p) or p.shape != twins[n].shape for n, p in own.items()):
         return
     if all(is_untrained(policy, layer) for layer in critic.modules() if isinstance(layer, (nn.Linear, *CONVOLUTIONS))):
-        critic.load_state_dict(actor.state_dict())
+        for source, target in zip(actor.state_dict().values(), critic.state_dict().values(), strict=True):
+            if isinstance(source, th.Tensor) and not source.is_sparse and not th.equal(source, target):
+                target.copy_(source)
         for name, parameter in own.items():
             twins[name].requires_grad_(parameter.requires_grad)

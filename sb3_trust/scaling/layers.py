@@ -51,17 +51,20 @@ def find_input_layers(calls: PolicyCalls, batch: Batch) -> list[InputLayers]:
     """The layers with inputs that stay the same when every trainable parameter is changed."""
     candidates = [module for module in calls.policy.modules() if is_scalable(module)]
     seen, weights = _inputs(calls, batch, candidates), Checkpoint(calls.trainable)
+    changed = []
     try:
-        for parameter in calls.trainable:
-            parameter.copy_(parameter.abs() + 0.01)  # Positive, so that no ReLU is off both times.
-        changed = _inputs(calls, batch, candidates)
+        # A unit that is saturated or off may stay so under one change, but not under both.
+        for change in (lambda x: x.abs() + 0.01, lambda x: th.full_like(x, 0.37 * (x.dim() < 2))):
+            for parameter, value in weights.values.items():
+                parameter.copy_(change(value))
+            changed.append(_inputs(calls, batch, candidates))
     finally:
         weights.restore()
     groups: list[InputLayers] = []
     for module, (method, values) in seen.items():
-        if module not in changed or changed[module][1].shape != values.shape:
+        if not all(module in other and other[module][1].shape == values.shape for other in changed):
             continue
-        fixed = (values == changed[module][1]).all(0).cpu().numpy()
+        fixed = th.cat([values == other[module][1] for other in changed]).all(0).cpu().numpy()
         twins = (x for x in groups if fixed.all() and x.fixed.all() and th.equal(seen[x.modules[0]][1], values))
         if twin := next(twins, None):
             twin.modules.append(module)

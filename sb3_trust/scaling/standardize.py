@@ -61,7 +61,7 @@ class InputScaling:
                 self._starts[module] = InputScale(weight, bias, centres, first_gains)
 
     def _read(self, group: InputLayers, batches: list[Batch]) -> np.ndarray:
-        if isinstance(self._network, MlpNetwork):
+        if isinstance(self._network, MlpNetwork) and self._network.reads_features(group.modules[0]):
             values = [self._network.features(batch) for batch in batches]
         else:
             values = [group.read(self._network.calls, batch) for batch in batches]

@@ -14,6 +14,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
+from sb3_trust.compat.switches import unvalidated
 from sb3_trust.step.region import TrustRegion
 from tests.support import OBSERVATIONS, Each, MaskedToy, Toy, collect, make, same, weights
 
@@ -172,7 +173,7 @@ def test_masks_and_recurrence_do_not_combine():
 
 def test_models_in_two_threads_leave_torchs_checks_on():
     """The first to begin its update ends first, as RL Zoo's parallel trials may."""
-    first, second = (collect(make())._update() for _ in range(2))
+    first, second = unvalidated(), unvalidated()
     with ThreadPoolExecutor(1) as one, ThreadPoolExecutor(1) as other:
         one.submit(first.__enter__).result()
         other.submit(second.__enter__).result()
@@ -180,3 +181,8 @@ def test_models_in_two_threads_leave_torchs_checks_on():
         assert not th.distributions.Distribution._validate_args
         other.submit(second.__exit__, None, None, None).result()
     assert th.distributions.Distribution._validate_args
+
+
+def test_a_device_without_double_precision_is_refused_at_construction(cls):
+    with pytest.raises(ValueError, match="mps"):
+        make(cls, device="mps")

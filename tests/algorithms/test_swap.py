@@ -168,3 +168,13 @@ def test_contribs_image_policies(cls, policy):
         env.action_masks = lambda: [True, True]
     model = cls(policy, env, n_steps=64, seed=0, policy_kwargs={"features_extractor_kwargs": {"features_dim": 8}})
     assert log(model.learn(64), "kl_divergence_loss") > 0
+
+
+def test_the_log_holds_only_the_last_updates_keys(cls):
+    def silence_the_first(callback):
+        if callback.num_timesteps == 64:
+            callback.model.rollout_buffer.advantages[:] = 0
+
+    model = make(cls).learn(128, Each(rollout_end=silence_the_first), log_interval=5)
+    assert log(model, "kl_divergence_loss") > 0
+    assert "train/no_step_reason" not in model.logger.name_to_value

@@ -12,9 +12,12 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 from torch import nn
 
 from sb3_trust import TRPO
+from sb3_trust.compat import stock
 from tests.support import (
     HEADS,
     OBSERVATIONS,
@@ -39,7 +42,7 @@ LOCALS = "obs_tensor actions values log_probs clipped_actions new_obs rewards do
 @pytest.mark.parametrize("watched", [False, True])
 def test_stored_values_and_log_probs_are_the_torch_policys(head, observation, watched):
     model = collect(shake(make(TRPO, head, OBSERVATIONS[observation], n_envs=3)), Each() if watched else None)
-    assert model._fast_runner()
+    assert model._runner
     batch = next(model.rollout_buffer.get())
     actions = batch.actions.flatten() if head == "discrete" else batch.actions
     values, log_probs, _ = model.policy.evaluate_actions(batch.observations, actions)
@@ -112,6 +115,73 @@ def test_locals_have_sb3s_names_types_and_shapes(head, observation):
         return seen
 
     assert seen_by(TRPO) == seen_by(PPO)
+
+
+def test_the_locals_of_sb3s_loop_over_environments_are_there(fast_path):
+    def seen_by(cls, **kwargs):
+        seen = []
+
+        def note(callback):
+            seen.append({name: callback.locals.get(name) for name in ("idx", "done", "terminal_obs", "terminal_value")})
+
+        collect(make(cls, "box", n_envs=2, gamma=0.9, policy_kwargs={"log_std_init": 0}, **kwargs), Each(note, note))
+        return seen[9:]
+
+    th.testing.assert_close(seen_by(TRPO, fast_path=fast_path), seen_by(PPO))
+
+
+@pytest.mark.parametrize(("policy", "head"), [*((None, head) for head in HEADS), ("MaskableMlpPolicy", "discrete")])
+def test_callbacks_see_the_distribution_of_their_step(policy, head):
+    checked = []
+
+    def check(callback):
+        actions, distribution = th.tensor(callback.locals["actions"]), callback.model.policy.action_dist
+        log_probs = distribution.log_prob(actions.flatten() if head == "discrete" else actions)
+        th.testing.assert_close(log_probs, callback.locals["log_probs"], atol=1e-3, rtol=1e-3)
+        checked.append(type(copy.copy(distribution)))
+
+    model = collect(shake(make(TRPO, head, policy=policy, n_envs=2)), Each(check, check))
+    assert model._runner and checked == [type(model.policy.action_dist)] * 65
+
+
+def test_a_callbacks_smallest_edit_to_the_buffer_stays():
+    edited = []
+
+    def nudge(callback):
+        values = callback.model.rollout_buffer.values
+        if callback.n_calls == 9:
+            values[3] += 1e-6
+            edited.append(values[3, 0])
+
+    assert [collect(shake(make()), Each(nudge)).rollout_buffer.values[3, 0]] == edited
+
+
+def test_a_vector_environment_of_another_kind_trains(cls):
+    class Foreign:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            if name == "unwrapped":
+                raise AttributeError(name)
+            return getattr(self.inner, name)
+
+    assert make(cls, env=VecMonitor(Foreign(DummyVecEnv([Toy])))).learn(64).num_timesteps == 64
+
+
+def test_a_changed_forward_in_sb3_leads_to_the_general_path(monkeypatch):
+    def halved(self, observations):
+        return self.flatten(observations) / 2
+
+    monkeypatch.setattr(FlattenExtractor, "forward", halved)
+    model = shake(make()).learn(64)
+    assert log(model, "fast_path") == 0
+    assert model._runner is None
+
+
+def test_a_renamed_table_in_torch_leads_to_the_general_path(monkeypatch):
+    monkeypatch.setattr(stock, "_GLOBAL_HOOKS", ("_renamed_hooks",))
+    assert log(make().learn(64), "fast_path") == 0
 
 
 def test_callbacks_can_edit_rewards_and_read_the_buffer_mid_rollout(fast_path):
@@ -224,22 +294,25 @@ def test_predict_is_the_policys(head, observation):
     assert model.action_space.contains(model.predict(inputs)[0])
 
 
-@pytest.mark.parametrize("bad", [np.zeros(4), np.full(3, np.nan), (np.zeros(3), {})])
-def test_predict_keeps_sb3s_errors(bad):
-    with pytest.raises(ValueError):
-        make().learn(64).predict(bad)
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (np.zeros(4), "Unexpected observation shape"),
+        (np.full(3, np.nan), "invalid values"),
+        ((np.zeros(3), {}), "tuple"),
+    ],
+)
+def test_predict_keeps_sb3s_errors(bad, message):
+    model = make().learn(64)
+    with pytest.raises(ValueError, match=message):
+        model.predict(bad)
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MaskableMlpPolicy"])
 def test_values_computed_late_are_those_of_each_step(policy):
-    layers = {"activation_fn": nn.Softplus}  # Stock code, but not the fast path's.
-    late, watched, plain = (
-        collect(shake(make(policy=policy, n_envs=2, policy_kwargs=layers, fast_path=fast)), callback).rollout_buffer
-        for fast, callback in ((True, None), (True, Each()), (False, None))
-    )
+    late, watched = (collect(shake(make(policy=policy, n_envs=2)), each).rollout_buffer for each in (None, Each()))
     for name in ("actions", "values", "log_probs", "advantages"):
         assert same(getattr(late, name), getattr(watched, name))
-        th.testing.assert_close(getattr(late, name), getattr(plain, name))
 
 
 @pytest.mark.parametrize("head", HEADS)
@@ -249,7 +322,7 @@ def test_a_policy_acts_through_its_own_extractors(head, watched):
     model = shake(make(TRPO, head, n_envs=2, policy_kwargs={"features_extractor_class": layers}))
     seen = []
     buffer = collect(model, Each(lambda c: not seen.append(c.locals["values"])) if watched else None).rollout_buffer
-    assert not model._fast_runner().mlp.flat
+    assert not model._runner.mlp.flat
     inputs = buffer.observations[:, 0].copy()
     if watched:
         th.testing.assert_close(th.stack(seen)[:, 0], model.policy.predict_values(th.tensor(inputs)))

@@ -1,12 +1,13 @@
 """Our zips, and other algorithms'."""
 
+import base64
 import json
+import os
 import pathlib
 import pickle
-import subprocess
-import sys
 import zipfile
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import sb3_contrib
@@ -35,29 +36,54 @@ def test_a_loaded_model_goes_on_exactly(cls, policy, tmp_path):
     assert same(weights(loaded), weights(model))
 
 
-def test_format_1_zips_load_in_a_fresh_process():
-    code = """
-import json, pathlib, sys, numpy as np, sb3_trust
-folder = pathlib.Path(sys.argv[1])
-for name, expected in json.loads((folder / "format_1.json").read_text()).items():
-    model = getattr(sb3_trust, name).load(folder / f"format_1_{name}.zip", __import__("gymnasium").make("Pendulum-v1"))
-    np.testing.assert_allclose(model.predict(np.array([0.6, 0.8, -2]), deterministic=True)[0], expected["action"], 1e-4)
-    assert (model.target_kl, getattr(model, "kl_coef", None)) == (0.007, expected["kl_coef"])
-    assert model._statistics["features"].count == 128 and model.policy.optimizer.state
-    print(model.learn(64, reset_num_timesteps=False).num_timesteps)
-"""
-    assert subprocess.check_output([sys.executable, "-c", code, FIXTURES], text=True).split() == ["192"] * 3
+def test_format_1_zips_load_whole_and_go_on(cls, tmp_path):
+    """The zips, and the figures beside them, were written by the release that had format 1."""
+    expected = json.loads((FIXTURES / "format_1.json").read_text())[cls.__name__]
+    cls.load(FIXTURES / f"format_1_{cls.__name__}.zip").save(tmp_path / "again")
+    for path in (FIXTURES / f"format_1_{cls.__name__}.zip", tmp_path / "again"):
+        model, observation = cls.load(path, gym.make("Pendulum-v1"), device="cpu"), np.float32([0.6, 0.8, -2])
+        assert model.predict(observation, deterministic=True)[0] == pytest.approx(expected["action"], rel=1e-4)
+        assert model.policy.predict_values(th.tensor(observation[None])).item() == pytest.approx(expected["value"])
+        assert {name: getattr(model, name) for name in expected["attributes"]} == expected["attributes"]
+        assert model.policy.optimizer.state[model.policy.value_net.bias]["step"] == expected["adam_steps"]
+        if expected["velocity_norm"]:
+            assert np.linalg.norm(model._velocity) == pytest.approx(expected["velocity_norm"])
+        assert model._statistics["inputs"][0]["window"].tolist() == [expected["features"]]
+        assert model._statistics["returns"]["window"].tolist() == [expected["returns"]]
+        assert 0 < measured_update(model).mean() <= 3 * expected["next_radius"]
+        assert (log(model, "target_kl"), model.num_timesteps) == (expected["next_radius"], 256)
+        assert len(model._statistics["inputs"][0]["window"]) == 2
+
+
+def test_a_zip_names_no_module_of_ours(cls, tmp_path):
+    make(cls, "box").learn(128).save(tmp_path / "model")
+    data = json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))
+    pickles = [base64.b64decode(x[":serialized:"]) for x in data.values() if isinstance(x, dict) and ":type:" in x]
+    assert len(pickles) > 5 and not any(b"sb3_trust" in each for each in pickles)
 
 
 def test_a_newer_format_is_refused(tmp_path, monkeypatch):
     model = make()
     model.save(tmp_path / "model")
-    assert json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))["sb3_trust_format"] == 1
-    monkeypatch.setattr(zips, "FORMAT", 2)
+    assert json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))["sb3_trust_format"] == 2
+    monkeypatch.setattr(zips, "FORMAT", 3)
     model.save(tmp_path / "model")
     monkeypatch.undo()
-    with pytest.raises(ValueError, match="format version 2"):
+    with pytest.raises(ValueError, match="format version 3"):
         TRPO.load(tmp_path / "model")
+
+
+def test_saving_over_a_file_keeps_its_permissions_and_owner(tmp_path):
+    path, model = tmp_path / "model.zip", make()
+    model.save(path)
+    path.chmod(0o640)
+    if os.geteuid() == 0:
+        os.chown(path, 1234, 4321)
+    before = path.stat()
+    model.save(path)
+    after = path.stat()
+    assert after.st_ino != before.st_ino
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, before.st_uid, before.st_gid)
 
 
 def test_a_failed_save_leaves_the_earlier_zip(tmp_path):

@@ -1,5 +1,7 @@
 """The update against dense float64 references."""
 
+import math
+
 import pytest
 import torch as th
 from hypothesis import given
@@ -9,6 +11,8 @@ from torch import nn
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
 from sb3_trust.networks import network
 from sb3_trust.networks.families import Bernoulli, Categorical, Gaussian
+from sb3_trust.scaling.coordinates import Coordinates
+from sb3_trust.step import old_policy
 from sb3_trust.step.quadratic import QuadraticModel
 from tests.support import HEADS, OBSERVATIONS, Reference, collect, log, make, shake, state_kls, weights
 
@@ -51,9 +55,10 @@ def close(actual, expected, tolerance):
 def check_products(model):
     names = actor_names(model)
     gradient, hessian = dense(collect(model), names)
-    with model._update() as update:
-        quadratic = QuadraticModel(update.region, update.coordinates, 1)
-        close(quadratic.gradient, gradient, 1e-4)
+    with th.no_grad():
+        region = model._trust_region()
+        quadratic = QuadraticModel(region, Coordinates(), 1)
+        close(quadratic.gradient(region.objective), gradient, 1e-4)
         for direction in th.randn(3, len(gradient)).double():
             close(quadratic.fisher_product(direction), hessian @ direction, 1e-4)
             assert quadratic.curvature(direction) == pytest.approx(float(direction @ hessian @ direction), rel=1e-4)
@@ -170,6 +175,39 @@ def test_the_log_describes_the_ratios_that_were_taken(cls):
     }
     for name, value in expected.items():
         assert log(model, name) == pytest.approx(float(value), rel=1e-3), name
+
+
+def test_max_ratio_caps_the_pull_of_a_sample():
+    """The first epoch takes action 0 from a third to about two thirds, a ratio of 2. The second is then capped."""
+
+    def second_step(max_ratio):
+        settings = {"normalize_advantage": False, "textbook": True, "kl_coef": 0, "max_grad_norm": math.inf}
+        settings |= {"policy_kwargs": {"optimizer_class": th.optim.SGD}, "max_ratio": max_ratio}
+        biases = []
+        for epochs in (1, 2):
+            model = collect(make(AdaptiveKLPPO, n_epochs=epochs, learning_rate=1.0, **settings))
+            for name, parameter in model.policy.named_parameters():
+                parameter.requires_grad_(name == "action_net.bias")
+            chosen = model.rollout_buffer.actions[..., 0] == 0
+            model.rollout_buffer.advantages[:] = chosen * math.log(4) / chosen.mean()
+            model.train()
+            biases.append(model.policy.action_net.bias.detach())
+        return biases[1] - biases[0]
+
+    th.testing.assert_close(second_step(1.5), 0.75 * second_step(math.inf), rtol=0.02, atol=0)
+
+
+def test_old_outputs_that_are_too_many_to_keep_give_the_same_update(cls, fast_path, monkeypatch):
+    kept = weights(make(cls, "box", fast_path=fast_path).learn(128))
+    monkeypatch.setattr(old_policy, "KEPT_BYTES", 0)
+    th.testing.assert_close(weights(make(cls, "box", fast_path=fast_path).learn(128)), kept, atol=1e-4, rtol=1e-3)
+
+
+def test_many_options_agree_with_torch():
+    family, (old, new) = Categorical([40, 40, 3]), th.randn(2, 5, 83).double()
+    parts = [[th.distributions.Categorical(logits=x) for x in side.split([40, 40, 3], 1)] for side in (old, new)]
+    th.testing.assert_close(family.kl(old, new), state_kls(*parts))
+    th.testing.assert_close(family.probs(new), th.cat([part.probs for part in parts[1]], dim=1))
 
 
 @given(st.sampled_from([Gaussian(False), Categorical([2, 2]), Categorical([1, 3]), Bernoulli()]), st.integers(0, 999))

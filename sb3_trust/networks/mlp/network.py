@@ -32,6 +32,9 @@ class MlpNetwork:
             self._last = batch, th.from_numpy(self._mlp.features(batch.arrays()))
         return self._last[1]
 
+    def reads_features(self, layer: th.nn.Module) -> bool:
+        return any(layer.weight is tower.parameters[0] for tower in (self._mlp.actor, self._mlp.critic))
+
     def evaluate(self, batch: Batch) -> tuple[th.Tensor, th.Tensor]:
         """The values, and the log-probabilities of the batch's actions as SB3 reports them."""
         features = self.features(batch) if self._mlp.flat else th.from_numpy(self._mlp.critic_features(batch.arrays()))
