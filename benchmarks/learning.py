@@ -3,6 +3,9 @@
     python -m benchmarks.learning main                    # the tables, from the kept runs
     python -m benchmarks.learning main --out runs/again   # train everything anew
 
+With ``--only``, the other labels' runs are the kept ones. ``--keep`` puts the folder's runs in the suite's file, in
+place of the kept runs with the same labels.
+
 The defaults were chosen on seeds below 100.
 """
 
@@ -12,12 +15,11 @@ import pathlib
 import pandas as pd
 from sb3_contrib import MaskablePPO, RecurrentPPO
 
-from benchmarks import ablations
 from benchmarks.cells import Extractor
 from examples.action_masks import Market
 from examples.images import Catch
 from examples.memory import Corridor
-from sb3_trust.compare import compare, report, store, tables
+from sb3_trust.compare import compare, export, load, markdown, tables
 
 RESULTS = pathlib.Path(__file__).parent / "results"
 SEEDS = (101, 102, 103)
@@ -44,14 +46,12 @@ TRPO_ABLATIONS = {
     "trpo": ("trpo", {}),
     "no standardize": ("trpo", {"standardize": False}),
     "no momentum": ("trpo", {"momentum": 0.0}),
-    "no headroom": (ablations.NoHeadroom, {}),
     "log_std_init=0": ("trpo", {"policy_kwargs": {"log_std_init": 0.0}}),
     "usual Adam": ("trpo", {"learning_rate": 1e-3, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-5}}}),
     "usual settings": ("trpo", {"n_steps": 2048, "cg_damping": 0.1, "gamma": 0.99, "gae_lambda": 0.95}),
 }
 ANT_ABLATIONS = {
     "trpo": ("trpo", {}),
-    "no heavy tails": (ablations.NoHeavyTails, {}),
     "long horizon": ("trpo", {"gamma": 0.995, "gae_lambda": 0.96}),
     "kl_ppo": ("kl_ppo", {}),
     "kl_ppo, no max_ratio": ("kl_ppo", {"max_ratio": float("inf")}),
@@ -92,13 +92,14 @@ def grid(summary, cell):
     algos = list(summary["algo"].unique())
     cells = {(row.env, row.algo): cell(row) for row in summary.itertuples()}
     rows = [[env, *(cells.get((env, algo), "") for algo in algos)] for env in summary["env"].unique()]
-    return report.markdown_table(["", *algos], rows)
+    return markdown.table(["", *algos], rows)
 
 
-def show(folder):
-    records, number = store.read(folder), report.number
+def show(records):
     summary = tables.summary(records)
-    print(grid(summary, lambda row: f"{number(row.final_return)} [{number(row.ci_low)}, {number(row.ci_high)}]"))
+    print(grid(summary, lambda row: markdown.estimate(row.final_return, row.ci_low, row.ci_high)))
+    if len(aggregate := tables.aggregate(records, "ppo")):
+        print("\nAcross the environments", markdown.across_tasks(aggregate, "ppo"), sep="\n")
     if summary["eval_return"].notna().any():
         returns = tables.runs(records).groupby(["env", "algo"])["eval_return"]
         print("\nDeterministic return", returns.agg(["mean", lambda seeds: list(seeds.round())]), sep="\n")
@@ -114,7 +115,13 @@ if __name__ == "__main__":
     parser.add_argument("--out", type=pathlib.Path, help="train whatever this folder lacks")
     parser.add_argument("--only", nargs="+", help="the labels to train")
     parser.add_argument("--jobs", type=int)
+    parser.add_argument("--keep", action="store_true", help="store the runs of --out in benchmarks/results")
     args = parser.parse_args()
+    kept = RESULTS / f"{args.suite}.jsonl"
+    sources = [kept] if kept.exists() else []
     if args.out:
         train(args.suite, args.out, args.only, args.jobs)
-    show(args.out or RESULTS / args.suite)
+        sources.append(args.out)
+    if args.keep:
+        export(sources, kept)
+    show(load(sources))

@@ -3,7 +3,9 @@
 from sb3_trust.extras import needs_extra
 
 with needs_extra("compare"):
-    from sb3_trust.compare.comparison import Comparison, compare
-    from sb3_trust.compare.plan import CompareError
+    from sb3_trust.compare.checks import CompareError
+    from sb3_trust.compare.comparison import compare, report
+    from sb3_trust.compare.document import Comparison
+    from sb3_trust.compare.store import export, load
 
-__all__ = ["CompareError", "Comparison", "compare"]
+__all__ = ["CompareError", "Comparison", "compare", "export", "load", "report"]

@@ -1,83 +1,90 @@
-"""Describes settings so that equal ones match in any process, and different ones do not."""
+"""What a run's result depends on besides its settings: source files, data files, behaviour and versions.
 
+A fingerprint maps a phrase, such as "the source of mine", to a digest. The phrase goes into messages as it is.
+"""
+
+import ast
 import functools
 import hashlib
-import inspect
-import math
+import os
+import pathlib
 import sys
-import types
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-import torch as th
+import sb3_trust
+from sb3_trust.compare import pool, probe
+from sb3_trust.compare.describe import Hasher
+from sb3_trust.compare.records import OUR_SOURCE
 
-_VERSIONED = {"sb3_trust", "stable_baselines3", "sb3_contrib", "torch", "gymnasium", "numpy", "builtins"}
+_ALWAYS = {"stable_baselines3", "torch", "gymnasium", "numpy"}
+_SIMULATORS = {"mujoco", "dm_control", "ale_py"}
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(repr(value).encode()).hexdigest()[:12]
+class Fingerprint(NamedTuple):
+    parts: dict[str, str]
+    packages: set[str]
+    files: dict[str, str]
+    """The digest of each source file's bytes, by path, for a run to check that none was edited while it waited."""
 
 
-def versions(algorithm: Any, factory: Any) -> dict[str, str]:
-    """Of the packages that decide a run's result."""
-    packages = {"stable_baselines3", "torch", "gymnasium", "numpy"}
-    packages |= {base.__module__.split(".")[0] for base in getattr(algorithm, "__mro__", ())} & (
-        _VERSIONED - {"builtins"}
-    )
-    if "gymnasium.envs.mujoco" in repr(factory):
-        packages.add("mujoco")
+def of_environments(factories: list[Any], jobs: int) -> list[Fingerprint]:
+    calls = [functools.partial(probe.inspect, pool.pickled(factory), play=True) for factory in factories]
+    prints = [_of_probe(outcome) for outcome in pool.execute(calls, jobs)]
+    for factory, found in zip(factories, prints, strict=True):
+        found.parts["the environment's definition"] = Hasher(factory.args).digest
+    return prints
+
+
+def of_algorithm(algorithm: Any, kwargs: dict[str, Any]) -> Fingerprint:
+    modules = {str(name) for name in Hasher((algorithm, kwargs)).modules} - {"__main__"}
+    packages = {name.split(".")[0] for name in modules}
+    found = Fingerprint({}, set(), {})
+    foreign = [sys.modules.get(name) for name in modules if name.split(".")[0] != "sb3_trust"]
+    if any(probe.is_users(getattr(module, "__file__", None)) for module in foreign):
+        call = functools.partial(probe.inspect, pool.pickled((algorithm, kwargs)), play=False)
+        found = _of_probe(pool.execute([call], 1)[0])
+    if "sb3_trust" in packages:
+        root = pathlib.Path(sb3_trust.__file__).parent
+        tools = ("compare", "zoo", "__main__.py")
+        ours = [str(path) for path in sorted(root.rglob("*.py")) if path.relative_to(root).parts[0] not in tools]
+        found.parts[OUR_SOURCE] = Hasher([_source_digest(path) for path in ours]).digest
+        found.files.update({path: file_digest(path) for path in ours})
+    return found._replace(packages=packages & {"sb3_trust", "sb3_contrib"})
+
+
+def versions(*fingerprints: Fingerprint) -> dict[str, str]:
+    packages = _ALWAYS.union(*(found.packages for found in fingerprints))
     return {package: metadata.version(package) for package in sorted(packages)}
 
 
-def describe(value: Any, parents: tuple[int, ...] = ()) -> Any:
-    """JSON for ``value``. Users' functions and classes go by their code, and by the values that it reads."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool | int | str | float):
-        return repr(value) if isinstance(value, float) and not math.isfinite(value) else value
-    if id(value) in parents:
-        return "..."
-    inner = functools.partial(describe, parents=(*parents, id(value)))
-    if isinstance(value, dict):
-        return {str(key): inner(value[key]) for key in sorted(value, key=str)}
-    if isinstance(value, list | tuple):
-        return [inner(item) for item in value]
-    if isinstance(value, set | frozenset):
-        return sorted(map(inner, value), key=str)
-    if isinstance(value, np.ndarray | th.Tensor):
-        return f"array#{digest(value.tolist())}"
-    if isinstance(value, functools.partial):
-        return inner([value.func, value.args, value.keywords])
-    if isinstance(value, types.MethodType):
-        return inner([value.__func__, value.__self__])
-    if isinstance(value, types.CodeType):
-        return digest([value.co_code, value.co_names, inner(value.co_consts)])
-    if isinstance(value, types.ModuleType):
-        return value.__name__
-    if isinstance(value, type | types.FunctionType):
-        return _describe_code(value, inner)
-    if hasattr(value, "__dict__"):
-        # A Gymnasium space gains a generator when it is first sampled, as SB3's CNN does.
-        return {"class": inner(type(value)), **inner(vars(value) | {"_np_random": None})}
-    return repr(value).split(" at 0x")[0]
+def file_digest(path: str) -> str:
+    digest = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()[:12]
 
 
-def _describe_code(value: Any, inner: Any) -> str:
-    name, package = f"{value.__module__}.{value.__qualname__}", str(value.__module__).split(".")[0]
-    library = package in _VERSIONED or (package in sys.stdlib_module_names and package != "abc")  # abc: from type().
-    if library and not getattr(value, "__closure__", None):
-        return name
-    if isinstance(value, type):
-        members = {
-            key: item for key, item in vars(value).items() if inspect.isfunction(item) or not key.startswith("_")
-        }
-        return f"{name}#{digest(inner([value.__bases__, members]))}"
-    cells = [cell.cell_contents for cell in value.__closure__ or () if "empty" not in repr(cell)]
-    read = {key: value.__globals__[key] for key in _names(value.__code__) & value.__globals__.keys() if not library}
-    return f"{name}#{digest(inner([value.__code__, value.__defaults__, value.__kwdefaults__, cells, read]))}"
+def _of_probe(outcome: pool.Outcome) -> Fingerprint:
+    if outcome.error:  # The runs will say why, if they fail as well.
+        return Fingerprint({"the environment's behaviour": "failed"}, set(), {})
+    seen = outcome.value
+    parts = {f"the source of {name}": _source_digest(file) for name, file in seen["modules"].items()}
+    for name in sorted({os.path.basename(path) for path in seen["data"]}):  # By name, so that a project can move.
+        namesakes = [file_digest(path) for path in seen["data"] if os.path.basename(path) == name]
+        parts[f"the file {name}"] = Hasher(namesakes).digest
+    if seen["behaviour"]:
+        parts["the environment's behaviour"] = seen["behaviour"]
+    files = {file: file_digest(file) for file in seen["modules"].values()}
+    return Fingerprint(parts, _SIMULATORS & set(seen["packages"]), files)
 
 
-def _names(code: types.CodeType) -> set[str]:
-    """The global and attribute names in a function, and in those nested inside it."""
-    return set(code.co_names).union(*(_names(nested) for nested in code.co_consts if inspect.iscode(nested)))
+def _source_digest(path: str) -> str:
+    return _code_digest(pathlib.Path(path).read_bytes()) if path.endswith(".py") else file_digest(path)
+
+
+@functools.lru_cache(maxsize=1024)
+def _code_digest(source: bytes) -> str:
+    """Comments and layout do not count."""
+    return Hasher(ast.unparse(ast.parse(source))).digest

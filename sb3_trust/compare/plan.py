@@ -1,18 +1,16 @@
 """From what the user asked for to a list of runs, each of which is known to start."""
 
 import collections
-import contextlib
-import functools
-import importlib
 import numbers
-from collections.abc import Iterator, Mapping
+import pkgutil
+from collections.abc import Mapping
 from typing import Any
 
-import gymnasium as gym
-
-from sb3_trust.compare.fingerprint import describe, versions
+from sb3_trust.compare import environments, fingerprint, hyperparameters, recorder
+from sb3_trust.compare.checks import CompareError, count, listed, refusing
+from sb3_trust.compare.describe import Hasher, describe
+from sb3_trust.compare.records import BINS
 from sb3_trust.compare.run import Run
-from sb3_trust.extras import needs_extra
 
 ALGORITHMS = {
     "npg": "sb3_trust:NPG",
@@ -20,64 +18,88 @@ ALGORITHMS = {
     "kl_ppo": "sb3_trust:AdaptiveKLPPO",
     "ppo": "stable_baselines3:PPO",
     "a2c": "stable_baselines3:A2C",
+    "sac": "stable_baselines3:SAC",
     "contrib_trpo": "sb3_contrib:TRPO",
 }
+_PER_ALGORITHM = ("n_envs", "normalize")
 
 
-class CompareError(ValueError):
-    """The comparison cannot start as it was asked for. Nothing has been trained."""
+def setups(
+    envs: Any, algos: Any, algo_kwargs: Mapping[str, Any], shared: dict[str, Any], info_keys: list[str]
+) -> list[Run]:
+    """A run of each algorithm on each environment, as yet without a seed or the fingerprints of its code.
 
-
-def count(name: str, value: Any, low: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not (value >= low and value % 1 == 0):  # type: ignore[operator]
-        raise CompareError(f"{name} must be a whole number of at least {low}, not {value!r}.")
-    return int(float(value))
-
-
-def plan(envs: Any, algos: Any, algo_kwargs: Mapping[str, Any], seeds: Any, shared: dict[str, Any]) -> list[Run]:
-    """``shared`` holds steps and eval_episodes, and the n_envs and normalize that an algorithm may override."""
+    :param shared: The settings that are the same for all, unless an algorithm's arguments override them.
+    """
     classes = {label: _algorithm(algo) for label, algo in _labelled("algorithm", algos).items()}
     if unknown := sorted(algo_kwargs.keys() - classes.keys()):
         raise CompareError(f"There are arguments for {unknown}, but the algorithms are {list(classes)}.")
-    seeds = range(count("seeds", seeds)) if isinstance(seeds, numbers.Real) else seeds
-    seeds = list(dict.fromkeys(count("A seed", seed, low=0) for seed in seeds))
-    if not seeds or max(seeds) >= 2**31:
-        raise CompareError("seeds must be a count, or a list of at least one seed below 2**31.")
-
-    setups = []
+    with refusing("cost_limit must be a number, a schedule or a dict of them"):
+        limits = {label: hyperparameters.cost_limits(algo_kwargs.get(label, {}).get("cost_limit")) for label in classes}
+    # Every algorithm records each limited cost, so that those without a limit can be held against it too.
+    metrics = recorder.metrics([*info_keys, *(f"{key}:sum" for keys in limits.values() for key in keys)])
+    runs = []
     for env_label, env in _labelled("environment", envs).items():
-        with _starting(f"Environment {env_label!r} cannot be made"):
-            description, factory = describe(env), _factory(env)
+        with refusing(f"Environment {env_label!r} cannot be made"):
+            factory = environments.resolve(env, shared["env_kwargs"], shared["wrappers"], shared["flatten"])
         for label, cls in classes.items():
             kwargs = dict(algo_kwargs.get(label, {}))
             if reserved := sorted(kwargs.keys() & {"seed", "env"}):
                 raise CompareError(f"{label}: the comparison sets {reserved} itself.")
-            own = shared | {name: kwargs.pop(name) for name in ("n_envs", "normalize") if name in kwargs}
-            own["n_envs"] = count("n_envs", own["n_envs"])
-            if not isinstance(own["normalize"], bool):
-                raise CompareError(f"normalize must be True or False, not {own['normalize']!r}.")
-            settings = describe({"environment": description, "algorithm": cls, "arguments": kwargs, **own})
-            header = {"env": env_label, "algo": label, "settings": settings, "versions": versions(cls, factory)}
-            setups.append(Run(header, factory, cls, kwargs, seed=0, **own))
-            with _starting(f"{label} cannot start on {env_label}"):
-                setups[-1].build(seeded=False)[0].env.close()
-    return [setup._replace(seed=seed) for seed in seeds for setup in setups]
+            own = _checked(shared | {name: kwargs.pop(name) for name in _PER_ALGORITHM if name in kwargs})
+            with refusing(f"{label} on {env_label} cannot be sent to another process"):
+                settings = describe({"environment": env, "algorithm": cls, "arguments": kwargs, **own})
+            header = {"env": env_label, "algo": label, "settings": settings}
+            header["limits"] = {f"info/{key}": limit for key, limit in limits[label].items()}
+            run = Run(header, factory, cls, kwargs, metrics, sources={}, seed=0)
+            with refusing(f"{label} cannot start on {env_label}"):
+                model, made = run.build(seeded=False)
+                made.close()
+                resolved = Hasher(hyperparameters.resolved(model)).digest
+            header["fingerprint"] = {"environment": {}, "algorithm": {"the resolved arguments": resolved}}
+            runs.append(run)
+    return runs
 
 
-@contextlib.contextmanager
-def _starting(what: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise CompareError(f"{what}: {type(error).__name__}: {error}") from error
+def add_fingerprints(runs: list[Run], jobs: int) -> None:
+    factories = {run.header["env"]: run.factory for run in runs}
+    of_env = dict(zip(factories, fingerprint.of_environments(list(factories.values()), jobs), strict=True))
+    algorithms = {run.header["algo"]: (run.algorithm, run.kwargs) for run in runs}
+    of_algo = {label: fingerprint.of_algorithm(*pair) for label, pair in algorithms.items()}
+    for run in runs:
+        env, algo = of_env[run.header["env"]], of_algo[run.header["algo"]]
+        run.header["versions"] = fingerprint.versions(env, algo)
+        run.header["fingerprint"]["environment"] |= env.parts
+        run.header["fingerprint"]["algorithm"] |= algo.parts
+        run.sources.update(env.files | algo.files)
+
+
+def seed_list(seeds: Any) -> list[int]:
+    seeds = range(count("seeds", seeds)) if isinstance(seeds, numbers.Real) else listed(seeds)
+    seeds = list(dict.fromkeys(count("A seed", seed, low=0) for seed in seeds))
+    if not seeds or max(seeds) >= 2**31:
+        raise CompareError("seeds must be a count, or a list of at least one seed below 2**31.")
+    return seeds
+
+
+def _checked(settings: dict[str, Any]) -> dict[str, Any]:
+    lowest = {"steps": 1, "n_envs": 1, "eval_episodes": 0, "eval_points": 1}
+    settings = settings | {name: count(name, settings[name], low) for name, low in lowest.items()}
+    for name in ("normalize", "flatten"):
+        if not isinstance(settings[name], bool):
+            raise CompareError(f"{name} must be True or False, not {settings[name]!r}.")
+    if settings["eval_points"] > min(BINS, settings["steps"]):
+        raise CompareError(f"eval_points can be {min(BINS, settings['steps'])} at most.")
+    if settings["eval_points"] > 1 and not settings["eval_episodes"]:
+        raise CompareError("eval_points needs eval_episodes, the number of episodes to play at each point.")
+    return settings
 
 
 def _labelled(what: str, items: Any) -> dict[str, Any]:
     if isinstance(items, Mapping):
         pairs = [(str(label), item) for label, item in items.items()]
     else:
-        items = [items] if isinstance(items, str) or callable(items) else list(items)
-        pairs = [(item if isinstance(item, str) else getattr(item, "__name__", what), item) for item in items]
+        pairs = [(item if isinstance(item, str) else getattr(item, "__name__", what), item) for item in listed(items)]
     if not pairs or not all(label for label, _ in pairs):
         raise CompareError(f"Give at least one {what}, and no empty label.")
     (label, most), *_ = collections.Counter(label for label, _ in pairs).most_common()
@@ -91,17 +113,4 @@ def _algorithm(algo: Any) -> Any:
         return algo
     if not isinstance(algo, str) or algo not in ALGORITHMS:
         raise CompareError(f"Unknown algorithm {algo!r}. Choose from {', '.join(ALGORITHMS)}.")
-    module, name = ALGORITHMS[algo].split(":")
-    with needs_extra("contrib"):
-        return getattr(importlib.import_module(module), name)
-
-
-def _factory(env: Any) -> Any:
-    """An id becomes its spec, which works in a process where the id was never registered."""
-    if isinstance(env, gym.Env) or not (callable(env) or isinstance(env, str)):
-        raise TypeError("give its id, or a function that makes it")
-    made: Any = env() if callable(env) else gym.make(env)
-    made.close()
-    if not isinstance(made, gym.Env):
-        raise TypeError(f"the factory must return one gymnasium.Env, not {type(made).__name__}")
-    return env if callable(env) else functools.partial(gym.make, made.spec or env)
+    return pkgutil.resolve_name(ALGORITHMS[algo])

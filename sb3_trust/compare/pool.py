@@ -1,70 +1,82 @@
-"""Runs each in a process of its own, so that a crash costs one run."""
+"""Calls functions in processes of their own, so that a crash costs one call and no call can affect another."""
 
+import multiprocessing
 import os
 import pathlib
-import pickle
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import NamedTuple
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor, as_completed
+from typing import Any, NamedTuple
 
 import cloudpickle
+from joblib.externals import loky
 from tqdm import tqdm
 
-from sb3_trust.compare.plan import CompareError
-from sb3_trust.compare.run import Run
-from sb3_trust.compare.store import path_of
+from sb3_trust.compare import child, environments, probe
+from sb3_trust.compare.checks import refusing
 
 _ALONE = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "SB3_TRUST_DISTRIBUTED": "0"}
 
-
-class Failure(NamedTuple):
-    env: str
-    algo: str
-    seed: int
-    reason: str
-    log: pathlib.Path
+# These import nothing of ours. Sent whole, they let a probe start without the seconds that torch takes to import.
+for _module in (child, environments, probe):
+    cloudpickle.register_pickle_by_value(_module)
 
 
-def execute(folder: pathlib.Path, runs: list[Run], jobs: int, progress_bar: bool) -> list[Failure]:
-    try:
-        payloads = [pickle.dumps(sys.path) + cloudpickle.dumps(run) for run in runs]
-    except (TypeError, pickle.PicklingError) as error:
-        raise CompareError(f"A factory, class or argument cannot be sent to another process: {error}") from error
-    (folder / "runs").mkdir(exist_ok=True)
-    processes: list[subprocess.Popen[bytes]] = []
+class Outcome(NamedTuple):
+    value: Any
+    error: str | None
 
-    def work(run: Run, payload: bytes) -> Failure | None:
-        env, algo = run.header["env"], run.header["algo"]
-        result = path_of(folder, env, algo, run.seed)
-        log = result.with_suffix(".log")
-        command = [sys.executable, "-m", "sb3_trust.compare.worker", str(result)]
-        with log.open("wb") as output:
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, env=os.environ | _ALONE
-            )
-        processes.append(process)
-        assert process.stdin is not None
+
+def pickled(value: Any) -> bytes:
+    with refusing("A factory, class or argument cannot be sent to another process"):
+        return cloudpickle.dumps(value)
+
+
+def execute(
+    calls: Sequence[Callable[[], Any]],
+    jobs: int,
+    logs: Sequence[pathlib.Path] = (),
+    preload: Sequence[str] = (),
+    progress_bar: bool = False,
+) -> list[Outcome]:
+    """The outcome of each call.
+
+    :param logs: A file for what each call prints.
+    :param preload: Modules that all calls need. Where forking is safe, each job imports them once and forks for
+        each call, which saves seconds on every run.
+    """
+    payloads = [pickled(call) for call in calls]
+    forking = bool(preload) and sys.platform == "linux"
+    lifeline, parents_end = multiprocessing.Pipe(duplex=False)
+    idle: dict[int, loky.ProcessPoolExecutor] = {}
+
+    def isolated(payload: bytes, log: pathlib.Path | str) -> Outcome:
+        # Pools of one, since a crash breaks a whole pool. Unlike multiprocessing, loky does not run the user's script
+        # again in its workers.
+        pool = idle.pop(threading.get_ident(), None)
+        pool = pool or loky.ProcessPoolExecutor(1, initializer=child.start, initargs=(lifeline, preload), env=_ALONE)
         try:
-            with process.stdin as channel:  # A worker ends when this closes, however we end.
-                channel.write(payload)
-                channel.flush()
-                process.wait()
-        except BrokenPipeError:
-            process.wait()
-        if result.exists():
-            log.unlink()
-            return None
-        last = log.read_text(errors="replace").strip().rpartition("\n")[2]
-        return Failure(env, algo, run.seed, f"exit code {process.returncode}: {last}", log)
+            outcome = Outcome(*pool.submit(child.call_in_fork if forking else child.call, payload, log).result())
+        except BrokenExecutor:
+            return Outcome(None, "the process died")
+        if forking:
+            idle[threading.get_ident()] = pool
+        else:
+            pool.shutdown()
+        return outcome
 
-    pool = ThreadPoolExecutor(jobs)
+    threads = ThreadPoolExecutor(jobs)
     try:
-        futures = [pool.submit(work, *pair) for pair in zip(runs, payloads, strict=True)]
-        for future in tqdm(as_completed(futures), total=len(runs), unit="run", disable=not (progress_bar and runs)):
+        pairs = zip(payloads, logs or [os.devnull] * len(calls), strict=True)
+        futures = [threads.submit(isolated, *pair) for pair in pairs]
+        for future in tqdm(as_completed(futures), total=len(calls), unit="run", disable=not (progress_bar and calls)):
             future.result()
+        for pool in idle.values():
+            pool.shutdown()
     finally:
-        pool.shutdown(wait=False, cancel_futures=True)
-        for process in processes:
-            process.kill()
-    return [failure for future in futures if (failure := future.result())]
+        threads.shutdown(wait=False, cancel_futures=True)
+        parents_end.close()  # After Ctrl-C, this ends the processes that are still at work.
+        threads.shutdown()
+        lifeline.close()
+    return [future.result() for future in futures]

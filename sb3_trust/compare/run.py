@@ -1,105 +1,116 @@
 """One measured training run."""
 
-import importlib
-import time
+import pathlib
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_trust.policy.kinds import MASKED, kind_of
+from sb3_trust.compare import hyperparameters, store
+from sb3_trust.compare.evaluation import Evaluation
+from sb3_trust.compare.fingerprint import file_digest
+from sb3_trust.compare.recorder import Metrics, Recorder, TrainLog, short
+from sb3_trust.compare.records import BINS, FORMAT, Record
 
-FORMAT = 1
-BINS = 100
-"""A run is stored as this many equal spans of steps."""
 
-
-class Recorder(VecEnvWrapper):
-    """Bins the episodes by the step at which they end. A callback would slow the algorithms down unequally."""
-
-    def __init__(self, venv: VecEnv, budget: int) -> None:
-        super().__init__(venv)
-        self.budget, self.steps, self.start = budget, 0, time.perf_counter()
-        self.episodes, self.totals = [0] * BINS, [0.0] * BINS
-        self.seconds: list[float] = []
-
-    def reset(self) -> Any:
-        return self.venv.reset()
-
-    def step_wait(self) -> Any:
-        result = self.venv.step_wait()
-        self.steps += self.num_envs
-        for info in result[3]:
-            if "episode" in info and self.steps - self.num_envs < self.budget:
-                index = min((self.steps * BINS - 1) // self.budget, BINS - 1)
-                self.episodes[index] += 1
-                self.totals[index] += float(info["episode"]["r"])
-        while len(self.seconds) < BINS and self.steps * BINS >= (len(self.seconds) + 1) * self.budget:
-            self.seconds.append(time.perf_counter() - self.start)
-        return result
+class Failure(NamedTuple):
+    env: str
+    algo: str
+    seed: int
+    reason: str
+    log: pathlib.Path
 
 
 class Run(NamedTuple):
-    header: dict[str, Any]
-    """Labels, settings and versions: what is stored beside the measurements."""
+    header: Record
+    """Labels, settings, versions and fingerprints: what is stored beside the measurements."""
     factory: Any
     algorithm: Any
     kwargs: dict[str, Any]
+    metrics: Metrics
+    sources: dict[str, str]
+    """The source files that the fingerprints were taken from, with their digests."""
     seed: int
-    steps: int
-    n_envs: int
-    normalize: bool
-    eval_episodes: int
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        return self.header["env"], self.header["algo"], self.seed
 
     def build(self, seeded: bool = True) -> tuple[Any, Recorder]:
-        seed = self.seed if seeded else None
-        recorder = Recorder(make_vec_env(self.factory, self.n_envs, seed=seed), self.steps)
-        space = recorder.observation_space
-        policy = (
-            "MultiInputPolicy"
-            if isinstance(space, spaces.Dict)
-            else "CnnPolicy"
-            if is_image_space(space)
-            else "MlpPolicy"
-        )
-        kwargs = {"policy": policy, "device": "cpu", **self.kwargs}
-        env: VecEnv = recorder
-        if self.normalize:
-            parts = space.items() if isinstance(space, spaces.Dict) else [("", space)]
-            boxes = [key for key, part in parts if isinstance(part, spaces.Box)]
-            keys = boxes if isinstance(space, spaces.Dict) else None
-            env = VecNormalize(env, norm_obs=bool(boxes), norm_obs_keys=keys, gamma=kwargs.get("gamma") or 0.99)
+        settings, seed = self.header["settings"], self.seed if seeded else None
+        recorder = Recorder(make_vec_env(self.factory, settings["n_envs"], seed=seed), self.metrics, settings["steps"])
+        kwargs = {"policy": _policy_for(recorder.observation_space), "device": "cpu", **self.kwargs}
+        env = _normalized(recorder) if settings["normalize"] else recorder
         return self.algorithm(kwargs.pop("policy"), env, seed=seed, **kwargs), recorder
 
-    def measure(self) -> dict[str, Any]:
-        model, recorder = self.build()
-        recorder.start = time.perf_counter()
-        model.learn(self.steps)
-        seconds = time.perf_counter() - recorder.start
-        if len(recorder.seconds) < BINS:
-            raise RuntimeError(f"Training stopped after {recorder.steps} of {self.steps} steps.")
-        if not np.isfinite(recorder.totals).all():
+    def execute(self, path: pathlib.Path, save_model: bool) -> None:
+        """Train, and store the record at ``path``."""
+        th.set_num_threads(1)
+        if edited := [file for file, digest in self.sources.items() if file_digest(file) != digest]:
+            raise RuntimeError(f"{edited[0]} was edited after the comparison started. Run the command again.")
+        settings, (model, recorder) = self.header["settings"], self.build()
+        arguments, evaluation = hyperparameters.resolved(model), Evaluation(model)
+        measurements = self._train(model, recorder, evaluation, path.stem)
+        final = {name: value for name, value in hyperparameters.resolved(model).items() if value != arguments.get(name)}
+        if save_model:
+            model_file, normalizer_file = store.model_files(path)
+            model_file.parent.mkdir(exist_ok=True)
+            model.save(model_file)
+            if settings["normalize"]:
+                model.get_vec_normalize_env().save(normalizer_file)
+        recorder.close()
+        episodes = settings["eval_episodes"]
+        record = {"format": FORMAT, **self.header, "seed": self.seed, "arguments": arguments, "final_arguments": final}
+        record["evaluations"] = evaluation.play(self.factory, self.metrics, episodes, self.seed) if episodes else {}
+        store.write(path, [record | measurements])
+
+    def _train(self, model: Any, recorder: Recorder, evaluation: Evaluation, name: str) -> Record:
+        settings, log, normalizer = self.header["settings"], TrainLog(recorder), model.get_vec_normalize_env()
+        steps, points = settings["steps"], settings["eval_points"] if settings["eval_episodes"] else 0
+
+        def at_mark() -> None:
+            if log not in model.logger.output_formats:  # The logger exists only once learn() has begun.
+                model.logger.output_formats.append(log)
+            if normalizer is not None:  # A model may choose its discount as it learns.
+                normalizer.gamma = model.gamma
+            while len(evaluation) < points - 1 and len(recorder.elapsed) >= (len(evaluation) + 1) * BINS // points:
+                evaluation.snapshot((len(evaluation) + 1) * BINS // points * steps // BINS)
+
+        recorder.start(at_mark)
+        model.learn(steps, **({"tb_log_name": name} if self.kwargs.get("tensorboard_log") else {}))
+        seconds = recorder.seconds()
+        model.logger.dump(model.num_timesteps)  # The last update's numbers.
+        if len(recorder.elapsed) < BINS:
+            raise RuntimeError(f"Training stopped after {recorder.steps} of {steps} steps.")
+        if not np.isfinite(recorder.sums["return"]).all():
             raise RuntimeError("An episode's return was not finite.")
+        if points:
+            evaluation.snapshot(steps)
+        sums = {metric: [short(total) for total in totals] for metric, totals in sorted(recorder.sums.items())}
         return {
-            "format": FORMAT,
-            **self.header,
-            "seed": self.seed,
             "steps_taken": recorder.steps,
             "seconds": round(seconds, 4),
-            "episodes": list(recorder.episodes),
-            "return_sums": [float(f"{total:.7g}") for total in recorder.totals],
-            "elapsed": [round(value, 3) for value in recorder.seconds],
-            "eval_return": self._evaluate(model) if self.eval_episodes else None,
+            "episodes": recorder.episodes,
+            "return_sums": sums.pop("return"),
+            "info_sums": sums,
+            "elapsed": [round(value, 3) for value in recorder.elapsed],
+            "logs": log.series(),
         }
 
-    def _evaluate(self, model: Any) -> float:
-        if self.normalize:
-            model.get_vec_normalize_env().training = False
-        evaluate: Any = evaluate_policy
-        if kind_of(type(model.policy)) is MASKED:
-            evaluate = importlib.import_module("sb3_contrib.common.maskable.evaluation").evaluate_policy
-        return float(np.mean(evaluate(model, model.env, self.eval_episodes, return_episode_rewards=True)[0]))
+
+def _policy_for(space: spaces.Space) -> str:
+    return (
+        "MultiInputPolicy" if isinstance(space, spaces.Dict) else "CnnPolicy" if is_image_space(space) else "MlpPolicy"
+    )
+
+
+def _normalized(env: VecEnv) -> VecNormalize:
+    """Images are left alone: the policy scales them itself, and would no longer know them for images."""
+    space = env.observation_space
+    parts = space.items() if isinstance(space, spaces.Dict) else [("", space)]
+    boxes = [key for key, part in parts if isinstance(part, spaces.Box) and not is_image_space(part)]
+    return VecNormalize(env, norm_obs=bool(boxes), norm_obs_keys=boxes if isinstance(space, spaces.Dict) else None)

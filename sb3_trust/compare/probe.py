@@ -1,0 +1,89 @@
+"""Runs in a fresh process, to see which files a piece of the user's code needs and how an environment behaves."""
+
+import hashlib
+import os
+import pathlib
+import pickle
+import random
+import site
+import sys
+import sysconfig
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+STEPS = 64
+SEED = 1_234_567
+
+
+def is_users(file: str | None) -> bool:
+    """Whether it is a file outside Python, its installed packages and the operating system's own folders."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    folders += ["/proc", "/sys", "/etc", "/usr/lib", "/usr/share"]
+    if not file or not os.path.isfile(file):
+        return False
+    return not any(pathlib.Path(file).resolve().is_relative_to(os.path.realpath(folder)) for folder in folders)
+
+
+def inspect(payload: bytes, play: bool) -> dict[str, Any]:
+    """Unpickle ``payload``. With ``play`` it is a factory, whose environment is made and played twice.
+
+    :return: The ``modules`` involved and their files, the ``data`` files that were read, and a digest of the
+        ``behaviour``, which is None unless a seed decides it.
+    """
+    opened: dict[str, bool] = {}
+
+    def note(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and not isinstance(arguments[0], int):
+            path = os.path.abspath(os.fsdecode(arguments[0]))
+            opened[path] = opened.get(path, True) and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+
+    sys.addaudithook(note)
+    factory, classes, traces = pickle.loads(payload), set(), set()
+    for _ in range(2 if play else 0):
+        random.seed(SEED)
+        np.random.seed(SEED)
+        with factory() as env:
+            classes |= {base.__module__ for base in type(env.unwrapped).__mro__}
+            traces.add(_play(env))
+    # The environment's own class counts even if it is installed: a reinstall need not change its version.
+    files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module is not None}
+    modules = {name: file for name, file in files.items() if file and name != "__main__" and name[:9] != "sb3_trust"}
+    own = {name for name in classes if name.split(".")[0] not in {*sys.stdlib_module_names, "gymnasium"}}
+    read = [path for path, only_read in list(opened.items()) if only_read and not path.endswith((".py", ".pyc"))]
+    return {
+        "modules": {name: file for name, file in modules.items() if name in own or is_users(file)},
+        "packages": sorted({name.split(".")[0] for name in modules}),
+        "data": sorted(filter(is_users, read)),
+        "behaviour": traces.pop() if len(traces) == 1 else None,
+    }
+
+
+def _play(env: gym.Env) -> str:
+    trace = hashlib.sha256(repr((env.observation_space, env.action_space)).split(" at 0x")[0].encode())
+    env.action_space.seed(SEED)
+    try:
+        env.reset(seed=SEED)
+        for _ in range(STEPS):
+            observation, reward, terminated, truncated, _ = env.step(_legal_action(env))
+            flat = spaces.flatten(env.observation_space, observation)
+            trace.update(np.hstack([flat, reward, terminated, truncated]).astype(np.float32).tobytes())
+            if terminated or truncated:
+                env.reset()
+    except Exception as error:  # A run that meets the same error will report it. A run need not meet it.
+        trace.update(type(error).__name__.encode())
+    return trace.hexdigest()[:12]
+
+
+def _legal_action(env: gym.Env) -> Any:
+    space = env.action_space
+    if not env.has_wrapper_attr("action_masks"):
+        return space.sample()
+    mask = np.asarray(env.get_wrapper_attr("action_masks")(), np.int8).ravel()
+    if isinstance(space, spaces.MultiDiscrete):
+        return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))
+    if isinstance(space, spaces.MultiBinary):
+        return mask[1::2].reshape(space.shape)
+    return space.sample(mask) if isinstance(space, spaces.Discrete) else space.sample()
