@@ -96,6 +96,7 @@ def compare(
         records = store.load(folder)
         asked = {run.key for run in runs}
         gaps = _gaps(folder, [record for record in records if key_of(record) in asked], info_keys, save_models)
+        gaps += reuse.mixed(records)
         _say(gaps)
         return document.write(folder, records, options, failures, notes + gaps)
 
@@ -125,7 +126,8 @@ def report(
     options = document.Options(target_return, baseline, score_ranges or {}, listed(formats))
     options.check(records)
     with _claim(folder):
-        return document.write(folder, records, options, [], [])
+        _say(notes := reuse.mixed(records))
+        return document.write(folder, records, options, [], notes)
 
 
 def _folder(out: Source) -> pathlib.Path:

@@ -8,6 +8,7 @@ import random
 import site
 import sys
 import sysconfig
+import traceback
 from typing import Any
 
 import gymnasium as gym
@@ -33,12 +34,16 @@ def inspect(payload: bytes, play: bool) -> dict[str, Any]:
     :return: The ``modules`` involved and their files, the ``data`` files that were read, and a digest of the
         ``behaviour``, which is None unless a seed decides it.
     """
-    opened: dict[str, bool] = {}
+    reads: set[tuple[str, str | None]] = set()
+    written: set[str] = set()
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and not isinstance(arguments[0], int):
             path = os.path.abspath(os.fsdecode(arguments[0]))
-            opened[path] = opened.get(path, True) and not arguments[2] & (os.O_WRONLY | os.O_RDWR)
+            if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+                written.add(path)
+            elif not path.endswith((".py", ".pyc")):
+                reads.add((path, _module_being_imported()))
 
     sys.addaudithook(note)
     factory, classes, traces = pickle.loads(payload), set(), set()
@@ -50,15 +55,22 @@ def inspect(payload: bytes, play: bool) -> dict[str, Any]:
             traces.add(_play(env))
     # The environment's own class counts even if it is installed: a reinstall need not change its version.
     files = {name: vars(module).get("__file__") for name, module in list(sys.modules.items()) if module is not None}
-    modules = {name: file for name, file in files.items() if file and name != "__main__" and name[:9] != "sb3_trust"}
+    ours = ("__main__", "sb3_trust")
+    modules = {name: file for name, file in files.items() if file and name.split(".")[0] not in ours}
     own = {name for name in classes if name.split(".")[0] not in {*sys.stdlib_module_names, "gymnasium"}}
-    read = [path for path, only_read in list(opened.items()) if only_read and not path.endswith((".py", ".pyc"))]
+    # What a library reads as it is imported, such as matplotlib's list of fonts, is not the user's data.
+    read = {path for path, importer in list(reads) if importer is None or is_users(importer)} - written
     return {
         "modules": {name: file for name, file in modules.items() if name in own or is_users(file)},
         "packages": sorted({name.split(".")[0] for name in modules}),
         "data": sorted(filter(is_users, read)),
         "behaviour": traces.pop() if len(traces) == 1 else None,
     }
+
+
+def _module_being_imported() -> str | None:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "<module>")
+    return next((frame.f_code.co_filename for frame in frames if frame.f_globals.get("__name__") != "__main__"), None)
 
 
 def _play(env: gym.Env) -> str:

@@ -3,11 +3,12 @@
 import collections
 import itertools
 import pathlib
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sb3_trust.compare import store
 from sb3_trust.compare.checks import CompareError
-from sb3_trust.compare.records import Record, key_of
+from sb3_trust.compare.records import OUR_SOURCE, Record, key_of
 from sb3_trust.compare.run import Run
 
 
@@ -19,38 +20,37 @@ class Decision(NamedTuple):
 
 def decide(folder: pathlib.Path, runs: list[Run], reuse_outdated: bool) -> Decision:
     """Other settings under the same label are refused. The same settings on changed code or data are outdated."""
-    headers = {(run.header["env"], run.header["algo"]): run.header for run in runs}
-    asked = {run.key for run in runs}
-    standing, outdated, seeds = set(), [], collections.defaultdict(list)
-    for path, old in store.in_folder(folder).items():
-        related = [header for (env, _), header in headers.items() if env == old["env"]]
-        if not related:
-            continue
-        new = headers.get(key_of(old)[:2], related[0])
-        if clash := store.differences(old, new, exact=not reuse_outdated):
-            raise CompareError(
-                f"{folder} holds results of {old['algo']} on {old['env']} with different settings ({clash}). "
-                "Use another output folder, or another label."
-            )
-        changed = ", ".join(_changes(old, new))
+    stored, asked = store.in_folder(folder), {run.key for run in runs}
+    changes = _changes(folder, stored, runs, exact=not reuse_outdated)
+    outdated, envs = [], collections.defaultdict(list)
+    for path, old in stored.items():
+        verdict, changed = "Reused" if key_of(old) in asked else "Kept", ", ".join(changes.get(path, ()))
         if changed and not reuse_outdated:
             outdated.append(path)
-            verdict = "Outdated", f"changed since: {changed}"
+            verdict, why = "Outdated", f"changed since: {changed}"
+        elif changed:
+            why = f"as asked, although this has changed since: {changed}"
+        elif "migrated_from" in old:
+            why = "stored in format 1, which cannot show whether code or data have changed since"
         else:
-            standing.add(key_of(old))
-            unchecked = "stored in format 1, which cannot show whether code or data have changed since"
-            verdict = (
-                "Reused" if key_of(old) in asked else "Kept",
-                f"as asked, although this has changed since: {changed}"
-                if changed
-                else (unchecked if "migrated_from" in old else "trained earlier, and no change was found"),
+            why = "trained earlier, and " + (
+                "no change was found" if verdict == "Reused" else "not part of this request"
             )
-        seeds[(*verdict, old["algo"], old["env"])].append(old["seed"])
-    notes = [
-        f"{verdict}: {algo} on {env}, seed{'s' * (len(group) > 1)} {', '.join(map(str, sorted(group)))} ({why})."
-        for (verdict, why, algo, env), group in sorted(seeds.items())
+        envs[verdict, why, old["algo"], old["seed"]].append(old["env"])
+    standing = {key_of(old) for path, old in stored.items() if path not in outdated}
+    return Decision([run for run in runs if run.key not in standing], outdated, _notes(envs))
+
+
+def mixed(records: list[Record]) -> list[str]:
+    """A note for each label whose runs were trained by different versions of our code."""
+    sources = collections.defaultdict(set)
+    for record in records:
+        sources[record["algo"]].add(record["fingerprint"]["algorithm"].get(OUR_SOURCE))
+    return [
+        f"The runs of {algo} come from {len(versions)} versions of sb3_trust's code."
+        for algo, digests in sorted(sources.items())
+        if len(versions := digests - {None}) > 1
     ]
-    return Decision([run for run in runs if run.key not in standing], outdated, notes)
 
 
 def set_aside(folder: pathlib.Path, paths: list[pathlib.Path]) -> pathlib.Path:
@@ -63,16 +63,48 @@ def set_aside(folder: pathlib.Path, paths: list[pathlib.Path]) -> pathlib.Path:
     return target
 
 
-def _changes(old: Record, new: Record) -> list[str]:
-    """What differs, as far as ``old`` can tell. Runs of different algorithms share only their environment."""
+def _changes(
+    folder: pathlib.Path, stored: dict[pathlib.Path, Record], runs: list[Run], exact: bool
+) -> dict[pathlib.Path, list[str]]:
+    """For each stored run on an environment of the request, the parts of its fingerprint that no longer hold."""
+    headers = {run.key[:2]: run.header for run in runs}
+    of_env = {env: header for (env, _), header in headers.items()}
+    changes, edited = {}, set()
+    for path, old in stored.items():
+        if (new := headers.get(key_of(old)[:2], of_env.get(old["env"]))) is None:
+            continue
+        if clash := store.differences(old, new, exact=exact):
+            raise CompareError(
+                f"{folder} holds results of {old['algo']} on {old['env']} with different settings ({clash}). "
+                "Use another output folder, or another label."
+            )
+        changes[path] = _differing(old, new, lambda record: record["fingerprint"]["environment"])
+        if changes[path]:
+            edited.add(old["env"])
+        if old["algo"] == new["algo"]:
+            changes[path] += _differing(old, new, _algorithm_parts)
+    # A run of format 1 cannot tell that its environment was edited, but a later run beside it can.
+    blind = [path for path in changes if "migrated_from" in stored[path] and stored[path]["env"] in edited]
+    return changes | {path: ["the environment"] for path in blind}
 
-    def known(record: Record) -> dict[str, str]:
-        parts = record["fingerprint"]["environment"]
-        if old["algo"] != new["algo"]:
-            return parts
-        versions = {f"the version of {package}": version for package, version in record["versions"].items()}
-        return parts | record["fingerprint"]["algorithm"] | versions
 
-    before, after = known(old), known(new)
+def _algorithm_parts(record: Record) -> dict[str, str]:
+    versions = {f"the version of {package}": version for package, version in record["versions"].items()}
+    return record["fingerprint"]["algorithm"] | versions
+
+
+def _differing(old: Record, new: Record, parts: Callable[[Record], dict[str, str]]) -> list[str]:
+    before, after = parts(old), parts(new)
     names = before.keys() & after.keys() if "migrated_from" in old else before.keys() | after.keys()
     return sorted(name for name in names if before.get(name) != after.get(name))
+
+
+def _notes(envs: dict[tuple[str, str, str, int], list[str]]) -> list[str]:
+    """One line for all the seeds and environments of an algorithm that share a verdict and its reason."""
+    seeds = collections.defaultdict(list)
+    for (verdict, why, algo, seed), labels in sorted(envs.items()):
+        seeds[verdict, why, algo, ", ".join(sorted(labels))].append(str(seed))
+    return [
+        f"{verdict}: {algo} on {labels}, seed{'s' * (len(group) > 1)} {', '.join(group)} ({why})."
+        for (verdict, why, algo, labels), group in seeds.items()
+    ]
