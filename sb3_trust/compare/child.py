@@ -18,7 +18,7 @@ def start(lifeline: multiprocessing.connection.Connection, preload: Sequence[str
         importlib.import_module(module)
 
 
-def call(payload: bytes, log: pathlib.Path | str) -> tuple[Any, str | None]:
+def call(payload: bytes, log: pathlib.Path) -> tuple[Any, str | None]:
     """The result of a pickled function, or the reason that it failed. All output goes to ``log``."""
     with open(log, "wb") as output:
         for descriptor in (1, 2):
@@ -33,7 +33,7 @@ def call(payload: bytes, log: pathlib.Path | str) -> tuple[Any, str | None]:
         sys.stderr.flush()
 
 
-def call_in_fork(payload: bytes, log: pathlib.Path | str) -> tuple[Any, str | None]:
+def call_in_fork(payload: bytes, log: pathlib.Path) -> tuple[Any, str | None]:
     """As ``call``, in a copy of this process, which stays as it was for the next call. The result must be small."""
     context = multiprocessing.get_context("fork")
     results = context.SimpleQueue()

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 from sb3_trust.compare import markdown, store, values
@@ -63,14 +64,21 @@ def _labelled(what: str, entries: list[str]) -> dict[str, str]:
     return labelled
 
 
-def _algo_kwargs(settings: list[str]) -> dict[str, dict[str, Any]]:
+def _algo_kwargs(settings: list[str], labels: Iterable[str]) -> dict[str, dict[str, Any]]:
     kwargs: dict[str, dict[str, Any]] = {}
     for setting in settings:
         key, value = values.assignment(setting, "LABEL.ARGUMENT=VALUE")
-        label, _, name = key.rpartition(".")
+        # A label may hold dots, and so may an argument, as in policy_kwargs.net_arch.
+        label = max((each for each in labels if key.startswith(f"{each}.")), key=len, default=key.rpartition(".")[0])
         if not label:
             raise CompareError(f"{setting!r} is not LABEL.ARGUMENT=VALUE.")
-        kwargs.setdefault(label, {})[name] = value
+        *parents, name = key[len(label) + 1 :].split(".")
+        place = kwargs.setdefault(label, {})
+        for parent in parents:
+            place = place.setdefault(parent, {})
+            if not isinstance(place, dict):
+                raise CompareError(f"{setting!r} reaches into {parent}, which was set to {place!r}.")
+        place[name] = value
     return kwargs
 
 
@@ -100,12 +108,13 @@ def _run(args: argparse.Namespace) -> Comparison:
         raise CompareError(f"training also needs {' and '.join(absent)}.")
     if args.sources:
         raise CompareError("--from only reports: leave out --env, --algos and --steps.")
+    algos = _labelled("algorithms", args.algos)
     return compare(
         _labelled("environments", args.env),
-        _labelled("algorithms", args.algos),
+        algos,
         args.steps,
         range(args.first_seed, args.first_seed + count("seeds", args.seeds)),
-        algo_kwargs=_algo_kwargs(args.set),
+        algo_kwargs=_algo_kwargs(args.set, algos),
         env_kwargs=dict(map(values.assignment, args.env_kwargs)),
         wrappers=[values.wrapper(entry) for entry in args.wrapper],
         info_keys=args.info,

@@ -14,7 +14,7 @@ import gymnasium as gym
 import numpy as np
 import torch as th
 
-_SCALAR = type(None) | bool | int | float | str | np.generic
+_SCALAR = (type(None), bool, int, float, str, np.generic)
 
 
 class Hasher(cloudpickle.Pickler):
@@ -28,7 +28,7 @@ class Hasher(cloudpickle.Pickler):
         self._hash = hashlib.sha256()
         self.modules: set[str] = set()
         self.has_code = False
-        super().__init__(types.SimpleNamespace(write=self._hash.update))
+        super().__init__(types.SimpleNamespace(write=self._hash.update), protocol=4)
         self.dump(value)
         self.digest = self._hash.hexdigest()[:12]
 
@@ -39,10 +39,10 @@ class Hasher(cloudpickle.Pickler):
             return 0
         if isinstance(value, types.CodeType):  # Without its file and line numbers.
             return value.co_code, value.co_consts, value.co_names
-        if isinstance(value, set | frozenset):
-            return sorted(Hasher(item).digest for item in value)
+        if isinstance(value, set | frozenset):  # Their order differs between processes.
+            return sorted(re.sub(r" at 0x\w+", "", repr(item)) for item in value)
         if isinstance(value, th.Tensor):
-            return [value.tolist()]
+            return [value.detach().cpu().double().numpy()]
         if isinstance(value, np.random.Generator | np.random.RandomState):
             return 1
         if isinstance(value, gym.Space):  # A space gains a generator when it is first sampled.

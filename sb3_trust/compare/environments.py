@@ -23,9 +23,7 @@ def resolve(env: Any, kwargs: Mapping[str, Any], wrappers: list[Any], flatten: b
     elif isinstance(env, gym.Env) or not callable(env):
         raise TypeError("give its id, or a function that makes it")
     steps = [_wrapper(entry) for entry in wrappers]
-    factory = functools.partial(_make, module, env, dict(kwargs), steps, flatten)
-    factory().close()
-    return factory
+    return functools.partial(_make, module, env, dict(kwargs), steps, flatten)
 
 
 def _spec(module: str, name: str) -> gym.envs.registration.EnvSpec:
@@ -41,7 +39,8 @@ def _spec(module: str, name: str) -> gym.envs.registration.EnvSpec:
     # The registered spec, not that of a made environment, which also lists the wrappers that its entry point added.
     spec = gym.spec(name)
     if isinstance(spec.entry_point, str):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

@@ -6,6 +6,7 @@ So the evaluation takes none of the run's time, draws none of its random numbers
 import copy
 from typing import Any
 
+from gymnasium.wrappers import TimeLimit
 from sb3_contrib.common.maskable import evaluation as masked
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from stable_baselines3.common import evaluation as plain
@@ -36,11 +37,12 @@ class Evaluation:
         """The steps of each snapshot, and its mean return and metrics, from the same seed. This alters the model."""
         is_masked = isinstance(self._model.policy, MaskableActorCriticPolicy)
         evaluate: Any = masked.evaluate_policy if is_masked else plain.evaluate_policy
-        totals = []
+        # A deterministic policy can keep an episode going for ever.
+        totals, longest = [], max(self._model.num_timesteps, 10_000)
         for _, weights, normalizer in self._snapshots:
             self._model.policy.load_state_dict(weights)
             set_random_seed(seed + _SEED_OFFSET)
-            counter = Episodes(make_vec_env(factory, seed=seed + _SEED_OFFSET), metrics)
+            counter = Episodes(make_vec_env(lambda: TimeLimit(factory(), longest), seed=seed + _SEED_OFFSET), metrics)
             env: VecEnv = counter
             if normalizer is not None:
                 normalizer.set_venv(counter)

@@ -30,10 +30,7 @@ class Fingerprint(NamedTuple):
 
 def of_environments(factories: list[Any], jobs: int) -> list[Fingerprint]:
     calls = [functools.partial(probe.inspect, pool.pickled(factory), play=True) for factory in factories]
-    prints = [_of_probe(outcome) for outcome in pool.execute(calls, jobs)]
-    for factory, found in zip(factories, prints, strict=True):
-        found.parts["the environment's definition"] = Hasher(factory.args).digest
-    return prints
+    return [_of_probe(outcome) for outcome in pool.execute(calls, jobs)]
 
 
 def of_algorithm(algorithm: Any, kwargs: dict[str, Any]) -> Fingerprint:
@@ -44,6 +41,9 @@ def of_algorithm(algorithm: Any, kwargs: dict[str, Any]) -> Fingerprint:
     if any(probe.is_users(getattr(module, "__file__", None)) for module in foreign):
         call = functools.partial(probe.inspect, pool.pickled((algorithm, kwargs)), play=False)
         found = _of_probe(pool.execute([call], 1)[0])
+    for name, value in kwargs.items():
+        if isinstance(value, str | os.PathLike) and os.path.isfile(value):
+            found.parts[f"the file given as {name}"] = file_digest(os.fspath(value))
     if "sb3_trust" in packages:
         root = pathlib.Path(sb3_trust.__file__).parent
         tools = ("compare", "zoo", "__main__.py")

@@ -38,25 +38,34 @@ def setups(
         limits = {label: hyperparameters.cost_limits(algo_kwargs.get(label, {}).get("cost_limit")) for label in classes}
     # Every algorithm records each limited cost, so that those without a limit can be held against it too.
     metrics = recorder.metrics([*info_keys, *(f"{key}:sum" for keys in limits.values() for key in keys)])
+    envs, arguments, settings = _labelled("environment", envs), {}, {}
+    for label, cls in classes.items():
+        kwargs = arguments[label] = dict(algo_kwargs.get(label, {}))
+        if reserved := sorted(kwargs.keys() & {"seed", "env"}):
+            raise CompareError(f"{label}: the comparison sets {reserved} itself.")
+        own = _checked(shared | {name: kwargs.pop(name) for name in _PER_ALGORITHM if name in kwargs})
+        with refusing(f"The settings of {label} cannot be sent to another process"):
+            settings[label] = describe({"algorithm": cls, "arguments": kwargs, **own})
+    with refusing("A factory cannot be sent to another process"):
+        descriptions = describe(envs)  # Before any is called, since a call can change the values that it reads.
+
     runs = []
-    for env_label, env in _labelled("environment", envs).items():
+    for env_label, env in envs.items():
         with refusing(f"Environment {env_label!r} cannot be made"):
             factory = environments.resolve(env, shared["env_kwargs"], shared["wrappers"], shared["flatten"])
+            # A factory is in the settings. An id is too, but not what it was registered with.
+            registration = {"the registration of its id": Hasher(factory.args).digest} if isinstance(env, str) else {}
+            factory().close()
         for label, cls in classes.items():
-            kwargs = dict(algo_kwargs.get(label, {}))
-            if reserved := sorted(kwargs.keys() & {"seed", "env"}):
-                raise CompareError(f"{label}: the comparison sets {reserved} itself.")
-            own = _checked(shared | {name: kwargs.pop(name) for name in _PER_ALGORITHM if name in kwargs})
-            with refusing(f"{label} on {env_label} cannot be sent to another process"):
-                settings = describe({"environment": env, "algorithm": cls, "arguments": kwargs, **own})
-            header = {"env": env_label, "algo": label, "settings": settings}
+            header: dict[str, Any] = {"env": env_label, "algo": label}
+            header["settings"] = {"environment": descriptions[env_label], **settings[label]}
             header["limits"] = {f"info/{key}": limit for key, limit in limits[label].items()}
-            run = Run(header, factory, cls, kwargs, metrics, sources={}, seed=0)
+            run = Run(header, factory, cls, arguments[label], metrics, sources={}, seed=0)
             with refusing(f"{label} cannot start on {env_label}"):
                 model, made = run.build(seeded=False)
                 made.close()
-                resolved = Hasher(hyperparameters.resolved(model)).digest
-            header["fingerprint"] = {"environment": {}, "algorithm": {"the resolved arguments": resolved}}
+                resolved = {"the resolved arguments": Hasher(hyperparameters.resolved(model)).digest}
+            header["fingerprint"] = {"environment": dict(registration), "algorithm": resolved}
             runs.append(run)
     return runs
 

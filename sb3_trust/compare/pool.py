@@ -51,7 +51,7 @@ def execute(
     lifeline, parents_end = multiprocessing.Pipe(duplex=False)
     idle: dict[int, loky.ProcessPoolExecutor] = {}
 
-    def isolated(payload: bytes, log: pathlib.Path | str) -> Outcome:
+    def isolated(payload: bytes, log: pathlib.Path) -> Outcome:
         # Pools of one, since a crash breaks a whole pool. Unlike multiprocessing, loky does not run the user's script
         # again in its workers.
         pool = idle.pop(threading.get_ident(), None)
@@ -68,7 +68,7 @@ def execute(
 
     threads = ThreadPoolExecutor(jobs)
     try:
-        pairs = zip(payloads, logs or [os.devnull] * len(calls), strict=True)
+        pairs = zip(payloads, logs or [pathlib.Path(os.devnull)] * len(calls), strict=True)
         futures = [threads.submit(isolated, *pair) for pair in pairs]
         for future in tqdm(as_completed(futures), total=len(calls), unit="run", disable=not (progress_bar and calls)):
             future.result()

@@ -80,8 +80,8 @@ def _play(env: gym.Env) -> str:
         env.reset(seed=SEED)
         for _ in range(STEPS):
             observation, reward, terminated, truncated, _ = env.step(_legal_action(env))
-            flat = spaces.flatten(env.observation_space, observation)
-            trace.update(np.hstack([flat, reward, terminated, truncated]).astype(np.float32).tobytes())
+            seen: list[Any] = [spaces.flatten(env.observation_space, observation), reward, terminated, truncated]
+            trace.update(np.hstack(seen).astype(np.float32).tobytes())
             if terminated or truncated:
                 env.reset()
     except Exception as error:  # A run that meets the same error will report it. A run need not meet it.

@@ -120,15 +120,17 @@ class Recorder(Episodes):
 
 
 class TrainLog(KVWriter):
-    """An output of SB3's logger that averages each ``train/`` number over the updates of each bin."""
+    """An output of SB3's logger that averages each ``train/`` number over each bin.
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._previous = recorder, 0
+    :param lag: The steps from an update to the writing of its numbers. On-policy algorithms first collect a rollout.
+    """
+
+    def __init__(self, recorder: Recorder, lag: int) -> None:
+        self._recorder, self.lag = recorder, lag
         self._values: dict[str, dict[int, list[float]]] = collections.defaultdict(dict)
 
     def write(self, key_values: dict[str, Any], key_excluded: dict[str, tuple[str, ...]], step: int = 0) -> None:
-        # SB3 writes an update's numbers only after the next rollout, so they belong to the step of the last write.
-        index, self._previous = self._recorder.bin_of(self._previous), step
+        index = self._recorder.bin_of(step - self.lag)
         for name, value in key_values.items():
             if name.startswith("train/") and isinstance(value, _NUMBER):
                 self._values[name].setdefault(index, []).append(float(value))

@@ -40,7 +40,7 @@ def loads(text: bytes) -> Record:
         raise ValueError(f"it has format {record['format']}, from a newer sb3_trust")
     if record["format"] == 1:
         record = _from_format_1(record)
-    if wrong := [name for name, kind in _FIELDS.items() if not isinstance(record.get(name), kind)]:  # type: ignore[arg-type]
+    if wrong := [name for name, kind in _FIELDS.items() if not isinstance(record.get(name), kind)]:
         raise ValueError(f"it lacks {', '.join(wrong)}")
     series = [record["episodes"], record["return_sums"], record["elapsed"]]
     if any(len(values) != BINS for values in [*series, *record["info_sums"].values(), *record["logs"].values()]):

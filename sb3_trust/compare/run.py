@@ -7,7 +7,9 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_trust.compare import hyperparameters, store
@@ -43,13 +45,16 @@ class Run(NamedTuple):
     def build(self, seeded: bool = True) -> tuple[Any, Recorder]:
         settings, seed = self.header["settings"], self.seed if seeded else None
         recorder = Recorder(make_vec_env(self.factory, settings["n_envs"], seed=seed), self.metrics, settings["steps"])
-        kwargs = {"policy": _policy_for(recorder.observation_space), "device": "cpu", **self.kwargs}
+        kwargs: dict[str, Any] = {"policy": _policy_for(recorder.observation_space), "device": "cpu"}
+        # SB3 adds to the dicts that it is given, and these serve other runs too.
+        kwargs |= {name: value.copy() if isinstance(value, dict) else value for name, value in self.kwargs.items()}
         env = _normalized(recorder) if settings["normalize"] else recorder
         return self.algorithm(kwargs.pop("policy"), env, seed=seed, **kwargs), recorder
 
     def execute(self, path: pathlib.Path, save_model: bool) -> None:
         """Train, and store the record at ``path``."""
         th.set_num_threads(1)
+        set_random_seed(self.seed)  # For environments that draw random numbers as they are made.
         if edited := [file for file, digest in self.sources.items() if file_digest(file) != digest]:
             raise RuntimeError(f"{edited[0]} was edited after the comparison started. Run the command again.")
         settings, (model, recorder) = self.header["settings"], self.build()
@@ -69,7 +74,8 @@ class Run(NamedTuple):
         store.write(path, [record | measurements])
 
     def _train(self, model: Any, recorder: Recorder, evaluation: Evaluation, name: str) -> Record:
-        settings, log, normalizer = self.header["settings"], TrainLog(recorder), model.get_vec_normalize_env()
+        settings, normalizer = self.header["settings"], model.get_vec_normalize_env()
+        log = TrainLog(recorder, lag=model.n_steps * model.n_envs if isinstance(model, OnPolicyAlgorithm) else 0)
         steps, points = settings["steps"], settings["eval_points"] if settings["eval_episodes"] else 0
 
         def at_mark() -> None:
@@ -83,7 +89,7 @@ class Run(NamedTuple):
         recorder.start(at_mark)
         model.learn(steps, **({"tb_log_name": name} if self.kwargs.get("tensorboard_log") else {}))
         seconds = recorder.seconds()
-        model.logger.dump(model.num_timesteps)  # The last update's numbers.
+        model.logger.dump(model.num_timesteps + log.lag)  # The last update's numbers.
         if len(recorder.elapsed) < BINS:
             raise RuntimeError(f"Training stopped after {recorder.steps} of {steps} steps.")
         if not np.isfinite(recorder.sums["return"]).all():

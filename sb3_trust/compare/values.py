@@ -6,6 +6,8 @@ import pkgutil
 import re
 from typing import Any
 
+from stable_baselines3.common.utils import LinearSchedule
+
 from sb3_trust.compare.checks import CompareError, refusing
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None, "inf": math.inf}
@@ -30,8 +32,12 @@ def wrapper(text: str) -> str | tuple[str, dict[str, Any]]:
 
 
 def _value(text: str, name: str) -> Any:
-    if text[0] in "[{('\"" or re.match(r"([\w.]+\(|lambda\b.*:)", text):
+    if text[0] in "[{('\"" or re.match(r"([\w.]+\(|lambda\b.*:|-?[\d.]+,)", text):
         return _evaluate(ast.parse(text, mode="eval").body, name)
+    if re.fullmatch(r"\d+[eE]\+?\d{1,2}", text):  # 1e5 is a count.
+        return int(float(text))
+    if schedule := re.fullmatch(r"lin_(\d[\d.eE+-]*)", text):
+        return LinearSchedule(float(schedule[1]), 0.0, 1.0)
     for number in (int, float):
         try:
             return number(text)

@@ -52,7 +52,7 @@ def _share_gamma_with_vec_normalize() -> None:
     setup = ExperimentManager.setup_experiment
 
     def share(model: Any, gamma: float | None = None) -> None:
-        if isinstance(model, tuple(ALGORITHMS.values())) and (normalizer := model.get_vec_normalize_env()):
+        if type(model) in ALGORITHMS.values() and (normalizer := model.get_vec_normalize_env()):
             normalizer.gamma = model.gamma if gamma is None else gamma
 
     @functools.wraps(setup)

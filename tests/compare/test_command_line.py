@@ -48,6 +48,8 @@ def test_a_bad_request_is_refused_before_training(flags, message, tmp_path, caps
     [
         ("x=1e-3", 0.001),
         ("x = 1_000", 1000),
+        ("x=1e5", 100_000),
+        ("x=64,64", (64, 64)),
         ("x=-inf", -math.inf),
         ("x=float('inf')", math.inf),
         ("x=false", False),
@@ -71,11 +73,21 @@ def test_values_as_people_type_them(text, value):
 def test_the_flags_reach_the_run(tmp_path, monkeypatch, quick):
     monkeypatch.chdir(tmp_path)
     flags = "--env short=CartPole-v1 --env-kwargs sutton_barto_reward=true --wrapper TimeLimit(max_episode_steps=2)"
-    flags += " ClipReward(min_reward=3,max_reward=4) --flatten --algos a.b=a2c --set a.b.tensorboard_log=runs/tb"
+    flags += " ClipReward(min_reward=3,max_reward=4) --flatten --algos a.b=a2c"
+    flags += " --set a.b.tensorboard_log=runs/tb a.b.policy_kwargs.net_arch=[3] a.b.learning_rate=lin_1e-3"
     assert (
-        main(["compare", *flags.split(), *["--steps", "20", "--seeds", "1", "--first-seed", "7", "--out", "x", "--export", "x.jsonl"]]) == 0
+        main(
+            [
+                "compare",
+                *flags.split(),
+                *["--steps", "20", "--seeds", "1", "--first-seed", "7", "--out", "x", "--export", "x.jsonl"],
+            ]
+        )
+        == 0
     )
     (run,) = load("x.jsonl")
     assert (run["env"], run["algo"], run["seed"], sum(run["return_sums"])) == ("short", "a.b", 7, 60)
     assert run["settings"]["env_kwargs"] == {"sutton_barto_reward": True}
+    assert (run["arguments"]["net_arch"], run["arguments"]["learning_rate"]["start"]) == ([3], 0.001)
+    assert run["settings"]["arguments"]["policy_kwargs"] == {"net_arch": [3]}
     assert list(tmp_path.glob("runs/tb/short_a_b_7_*/events*"))

@@ -21,6 +21,9 @@ class Limited(A2C):
         super().__init__(*args, **kwargs)
         self.cost_limit = cost_limit
 
+    def learn(self, steps):
+        return super().learn(steps, log_interval=1)
+
 
 def test_info_keys_costs_limits_logs_and_arguments(tmp_path, monkeypatch):
     figures = {}
@@ -47,9 +50,10 @@ def test_info_keys_costs_limits_logs_and_arguments(tmp_path, monkeypatch):
     assert [line.get_ydata()[-1] for line in figures["info_height_vs_steps.png"].axes[0].lines] == [45, 45, 40]
 
     log = pd.read_csv(tmp_path / "training.csv").query("algo == 'limited'")
-    assert log["steps"].tolist() == [50, 100, 150, 200] or log["steps"].tolist() == [2, 200]
+    assert log["steps"].tolist() == [50, 100, 150, 200]
+    assert log["train/learning_rate"].tolist() == [0.75, 0.5, 0.25, 0]
     assert "| n_steps | 25 | 50 |" in result.report.read_text()
-    assert "| rms_prop_eps" not in result.report.read_text() and "| gamma | 0.99 | 0.99 |" in result.report.read_text()
+    assert "| gamma | 0.99 | 0.99 |" in result.report.read_text()
 
 
 def test_evaluation_does_not_disturb_training_and_plays_the_weights_of_its_time(tmp_path):

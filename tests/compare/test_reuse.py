@@ -133,6 +133,16 @@ def test_functions_classes_and_objects_are_told_apart_by_what_they_hold():
         assert describe(make(1)) == describe(make(1)) != describe(make(2))
 
 
+def test_a_large_or_cyclic_value_is_described():
+    class Node:
+        pass
+
+    nodes = [Node() for _ in range(30)]
+    for node in nodes:
+        node.neighbours, node.table = set(nodes), pd.DataFrame({"a": range(20_000), "b": 1.0})
+    assert describe(lambda: nodes) == describe(lambda: nodes)
+
+
 def test_sampling_a_space_does_not_change_a_description():
     env = type("Env", (gym.Env,), {"observation_space": gym.spaces.Box(0, 1, (2,))})
     before = describe(env)

@@ -28,7 +28,7 @@ def test_train_continue_and_enjoy_with_one_gamma(algo, zoo, tmp_path, capsys):
 
 
 def test_plots(zoo, tmp_path):
-    zoo("train --algo npg -n 256 --eval-freq 100 --eval-episodes 1 --seed 0 -params n_steps:128")
+    zoo("train --algo npg -n 256 --eval-freq 100 --eval-episodes 2 --seed 0 -params n_steps:128")
     zoo("plot_train -a npg -e CartPole-v1 -f logs -w 5")
     zoo("all_plots -a npg -e CartPole-v1 -f logs -l ours --no-display -o results")
     assert (tmp_path / "results.pkl").exists()
