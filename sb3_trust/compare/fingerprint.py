@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import sb3_trust
 from sb3_trust.compare import pool, probe
+from sb3_trust.compare.checks import CompareError
 from sb3_trust.compare.describe import Hasher
 from sb3_trust.compare.records import OUR_SOURCE
 
@@ -29,8 +30,12 @@ class Fingerprint(NamedTuple):
 
 
 def of_environments(factories: list[Any], jobs: int) -> list[Fingerprint]:
-    calls = [functools.partial(probe.inspect, pool.pickled(factory), play=True) for factory in factories]
-    return [_of_probe(outcome) for outcome in pool.execute(calls, jobs)]
+    outcomes = _probed(factories, play=True, jobs=jobs)
+    # An environment that crashes under random actions may still train. Its source files can be had without playing.
+    return [
+        _of_probe(_probed([factory], play=False)[0] if outcome.error else outcome)
+        for factory, outcome in zip(factories, outcomes, strict=True)
+    ]
 
 
 def of_algorithm(algorithm: Any, kwargs: dict[str, Any]) -> Fingerprint:
@@ -39,8 +44,7 @@ def of_algorithm(algorithm: Any, kwargs: dict[str, Any]) -> Fingerprint:
     found = Fingerprint({}, set(), {})
     foreign = [sys.modules.get(name) for name in modules if name.split(".")[0] != "sb3_trust"]
     if any(probe.is_users(getattr(module, "__file__", None)) for module in foreign):
-        call = functools.partial(probe.inspect, pool.pickled((algorithm, kwargs)), play=False)
-        found = _of_probe(pool.execute([call], 1)[0])
+        found = _of_probe(_probed([(algorithm, kwargs)], play=False)[0])
     for name, value in kwargs.items():
         if isinstance(value, str | os.PathLike) and os.path.isfile(value):
             found.parts[f"the file given as {name}"] = file_digest(os.fspath(value))
@@ -66,9 +70,13 @@ def file_digest(path: str) -> str:
     return digest.hexdigest()[:12]
 
 
+def _probed(values: list[Any], play: bool, jobs: int = 1) -> list[pool.Outcome]:
+    return pool.execute([functools.partial(probe.inspect, pool.pickled(value), play) for value in values], jobs)
+
+
 def _of_probe(outcome: pool.Outcome) -> Fingerprint:
-    if outcome.error:  # The runs will say why, if they fail as well.
-        return Fingerprint({"the environment's behaviour": "failed"}, set(), {})
+    if outcome.error:
+        raise CompareError(f"A factory, class or argument cannot be loaded in another process: {outcome.error}")
     seen = outcome.value
     parts = {f"the source of {name}": _source_digest(file) for name, file in seen["modules"].items()}
     for name in sorted({os.path.basename(path) for path in seen["data"]}):  # By name, so that a project can move.

@@ -51,9 +51,10 @@ class Episodes(VecEnvWrapper):
     def __init__(self, venv: VecEnv, metrics: Metrics) -> None:
         super().__init__(venv)
         self._metrics = [(name, key, _FOLDS[how]) for name, (key, how) in metrics.items()]
+        self._keys = {"episode", *(key for key, _ in metrics.values())}
         self._means = {name for name, (_, how) in metrics.items() if how == "mean"}
         self.totals: dict[str, float] = collections.defaultdict(float)
-        self.steps = 0
+        self.steps, self.next_mark = 0, math.inf
 
     def reset(self) -> Any:
         self._running: list[dict[str, float]] = [{} for _ in range(self.num_envs)]
@@ -62,19 +63,28 @@ class Episodes(VecEnvWrapper):
     def step_wait(self) -> Any:
         result = self.venv.step_wait()
         self.steps += self.num_envs
-        for running, done, info in zip(self._running, result[2], result[3], strict=True):
-            for name, key, fold in self._metrics:
-                if key in info:
-                    value = info[key]
-                    value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
-                    if isinstance(value, _NUMBER):
-                        running[name] = fold(running[name], float(value)) if name in running else float(value)
-            if done:
-                episode = info["episode"]
-                running.update({name: running[name] / episode["l"] for name in self._means & running.keys()})
-                self.finish({"return": float(episode["r"]), **running})
-                running.clear()
+        for index, info in enumerate(result[3]):
+            if not self._keys.isdisjoint(info):  # Most steps cost this one test.
+                self._read(info, self._running[index], result[2][index])
+        if self.steps >= self.next_mark:
+            self.mark()
         return result
+
+    def _read(self, info: dict[str, Any], running: dict[str, float], done: bool) -> None:
+        for name, key, fold in self._metrics:
+            if key in info:
+                value = info[key]
+                value = value.item() if isinstance(value, np.ndarray) and value.size == 1 else value
+                if isinstance(value, _NUMBER):
+                    running[name] = fold(running[name], float(value)) if name in running else float(value)
+        if done:
+            episode = info["episode"]
+            running.update({name: running[name] / episode["l"] for name in self._means & running.keys()})
+            self.finish({"return": float(episode["r"]), **running})
+            running.clear()
+
+    def mark(self) -> None:
+        """Called at each step from ``next_mark`` on."""
 
     def finish(self, episode: dict[str, float]) -> None:
         for name, value in episode.items():
@@ -93,7 +103,7 @@ class Recorder(Episodes):
 
     def start(self, at_mark: Callable[[], None]) -> None:
         """Start the clock. ``at_mark`` is called off the clock, at the first step and as each bin ends."""
-        self._at_mark, self._next_mark, self._started = at_mark, 0.0, time.perf_counter()
+        self._at_mark, self.next_mark, self._started = at_mark, 0.0, time.perf_counter()
 
     def seconds(self) -> float:
         return time.perf_counter() - self._started
@@ -108,15 +118,12 @@ class Recorder(Episodes):
             for name, value in episode.items():
                 self.sums[name][index] += value
 
-    def step_wait(self) -> Any:
-        result = super().step_wait()
-        if self.steps * BINS >= self._next_mark:
-            seconds, ended = self.seconds(), min(self.steps * BINS // self.budget, BINS)
-            self.elapsed += [seconds] * (ended - len(self.elapsed))
-            self._next_mark = (ended + 1) * self.budget if ended < BINS else math.inf
-            self._at_mark()
-            self._started = time.perf_counter() - seconds
-        return result
+    def mark(self) -> None:
+        seconds, ended = self.seconds(), min(self.steps * BINS // self.budget, BINS)
+        self.elapsed += [seconds] * (ended - len(self.elapsed))
+        self.next_mark = (ended + 1) * self.budget / BINS if ended < BINS else math.inf
+        self._at_mark()
+        self._started = time.perf_counter() - seconds
 
 
 class TrainLog(KVWriter):

@@ -135,3 +135,14 @@ def test_flattening_leaves_out_what_is_not_numbers(tmp_path):
     with pytest.warns(UserWarning, match="mission"):
         compare(make, "a2c", 20, seeds=1, out=tmp_path, flatten=True, save_models=True)
     assert A2C.load(next(tmp_path.glob("models/*.zip"))).observation_space.shape == (27,)
+
+
+def test_an_environment_whose_episodes_never_end_is_left_out_of_the_aggregate(tmp_path):
+    class Endless(Counting):
+        def step(self, action):
+            return np.zeros(1, np.float32), 1.0, False, False, {}
+
+    result = compare([Counting, Endless], "a2c", 20, seeds=1, out=tmp_path, eval_episodes=1)
+    assert result.summary["eval_return"].tolist() == [1, 10_000]
+    assert result.summary["final_return"].isna().tolist() == [False, True]
+    assert result.aggregate["tasks"].tolist() == [1]

@@ -97,6 +97,14 @@ def test_a_file_edited_while_runs_wait_fails_them(tmp_path, monkeypatch):
         compare(Counting, "a2c", 10, seeds=1, out=tmp_path)
 
 
+def test_an_environment_that_crashes_its_probe_still_has_its_source_noted():
+    def make():
+        return gym.wrappers.TransformReward(Counting(), lambda _: os._exit(3))
+
+    (found,) = fingerprint.of_environments([make], jobs=1)
+    assert "the source of tests.compare.environments" in found.parts
+
+
 def from_table(table):
     return lambda: gym.wrappers.TransformReward(Counting(), lambda _: float(table["price"].sum() or pd.read_csv("x")))
 
@@ -108,9 +116,7 @@ def test_different_settings_are_never_mixed(tmp_path, monkeypatch):
             "algo_kwargs": {"a2c": {"learning_rate": lambda progress: rate * progress}},
         } | {"algos": "a2c", "steps": 20, "seeds": 1, "out": tmp_path}
 
-    empty = fingerprint.Fingerprint({}, set(), {})
-    monkeypatch.setattr(fingerprint, "_of_probe", lambda outcome: empty._replace(parts={}))
-    monkeypatch.setattr(fingerprint.pool, "execute", lambda calls, jobs: calls)
+    monkeypatch.setattr(fingerprint, "of_environments", lambda *_: [fingerprint.Fingerprint({}, set(), {})])
     assert compare(**request()).summary["final_return"].tolist() == [60]
     assert compare(**request()).notes[0].startswith("Reused")
     changes = [{"steps": 30}, {"steps": 30, "algos": "ppo", "algo_kwargs": {}}, {"n_envs": 2}, {"flatten": True}]
