@@ -14,8 +14,8 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# The version of torch that the project is tested with. `make demo TORCH=torch` takes the newest.
-TORCH ?= torch==2.13.0
+# The version of torch that the project is tested with, where it has a wheel. Elsewhere pip chooses.
+TORCH ?= torch==2.13.0; sys_platform == "linux" and python_version < "3.15"
 
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import math
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
@@ -29,7 +30,7 @@ from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
 from sb3_trust.compat.switches import one_thread, unvalidated
 from sb3_trust.compat.untrained import pass_extractor_to_critic
-from sb3_trust.distributed import shared_run
+from sb3_trust.distributed.shared_run import SharedRun
 from sb3_trust.distributed.world import World, join, select_gpu
 from sb3_trust.networks.autograd import AutogradNetwork
 from sb3_trust.networks.mlp.network import MlpNetwork
@@ -52,7 +53,7 @@ _PASSED_ON = (
 )
 _TRANSIENT = (
     *("_runner", "_check_masks", "_use_masking", "_collected", "_radius_search", "_trying_noise", "_findings"),
-    *("_world", "_seeded_env", "_logged", "_auto_device"),
+    *("_world", "_shared_run", "_seeded_env", "_logged", "_auto_device"),
 )
 
 
@@ -65,7 +66,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
     _update_state: ClassVar[tuple[str, ...]] = ("_statistics", "_n_rollouts", "_n_updates")
     """Attributes that an update replaces, and never edits in place."""
 
-    _findings: Findings | None = None
+    _shared_run: SharedRun | None = None
     _seeded_env: VecEnv | None = None
     _logged: tuple[str, ...] = ()
     _auto_device = _trying_noise = False
@@ -104,8 +105,12 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
     def _preset(self) -> defaults.Preset:
         return defaults.preset(self.textbook)
 
+    @functools.cached_property
+    def _findings(self) -> Findings:
+        return Findings()
+
     def _defaults(self) -> dict[str, Any]:
-        given = {name: getattr(self, name, None) for name in arguments(type(self))}  # type: ignore[arg-type]
+        given = {name: getattr(self, name, None) for name in arguments(type(self))}
         images = building.has_images(self.observation_space, self.policy_kwargs)
         task = defaults.Task(self.observation_space, self.action_space, self.n_envs, images, given)
         return {name: value for name, value in self._preset.arguments(task).items() if name in given}
@@ -198,42 +203,39 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
         if self._preset.own_critic and not self._n_updates:
             pass_extractor_to_critic(self.policy)
         self._world = join(self.device) if self.distributed else World()
-        if self._world.size > 1:
-            self._follow_rank_0()
+        self._shared_run = self._follow_rank_0() if self._world.size > 1 else None
         actions = None if "noise chosen" in self._statistics or self._radius_search else self._action_range()
         if actions and actions.is_in_doubt(noise_too=not self.num_timesteps):
             self._radius_search = RadiusSearch(actions, np.random.default_rng(self.seed))
         return super()._setup_learn(total_timesteps, *args, **kwargs)
 
-    def _follow_rank_0(self) -> None:
+    def _follow_rank_0(self) -> SharedRun:
         """Take its weights and its state, and give a new environment seeds of this rank's own."""
         seed = self.seed if self.seed is not None and not self.num_timesteps else int(th.randint(2**30, ()))
         own = {name: getattr(self, name) for name in ("num_timesteps", *self._update_state)}
-        seed, state = shared_run.begin(self, state_tensors(self.policy), (seed, own), self._world)
+        run = SharedRun(self, self._world)
+        seed, state = run.begin(state_tensors(self.policy), (seed, own))
         vars(self).update(state)
         if self.env is not self._seeded_env:
             self.set_random_seed(seed + self._world.rank * self.n_envs)
             self._last_obs, self._seeded_env = None, self.env
         if self._world.rank:
             self.set_logger(Logger(None, []))
+        return run
 
     def _init_callback(self, callback: MaybeCallback, progress_bar: bool = False) -> BaseCallback:
-        if self._world.size == 1:
+        if self._shared_run is None:
             return super()._init_callback(callback, progress_bar)
-        return super()._init_callback(shared_run.callbacks(super()._init_callback(callback), progress_bar, self._world))
+        return super()._init_callback(self._shared_run.callbacks(super()._init_callback(callback), progress_bar))
 
     def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
         # The last rollout overshoots, and schedules must not go below their end.
         super()._update_current_progress_remaining(min(num_timesteps, total_timesteps), total_timesteps)
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
-        collect, self._trying_noise = super().collect_rollouts, self._radius_search is not None
-        if self._world.size == 1:
-            finished = collect(env, callback, rollout_buffer, n_rollout_steps)
-        else:
-            finished = shared_run.rollout(
-                self, lambda: collect(env, callback, rollout_buffer, n_rollout_steps), self._world
-            )
+        self._trying_noise = self._radius_search is not None
+        collect = functools.partial(super().collect_rollouts, env, callback, rollout_buffer, n_rollout_steps)
+        finished = self._shared_run.rollout(collect) if self._shared_run else collect()
         if search := self._radius_search:
             done, radius = self._world.gather((search.done, search.radius))[0]
             search.rest(radius, done)
@@ -279,10 +281,10 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
         policy.set_training_mode(False)
         self._update_learning_rate(policy.optimizer)
 
-        rollout, self._findings = buffers.read(buffer, self.device), (self._findings or Findings()).about(policy)
+        rollout, findings = buffers.read(buffer, self.device), self._findings.about(policy)
         runner = self._usable_runner(lambda: rollout.probe(1).arrays())
         fast = runner is not None and runner.mlp.flat
-        network = MlpNetwork(runner.mlp) if runner and fast else AutogradNetwork(policy, rollout, world, self._findings)
+        network = MlpNetwork(runner.mlp) if runner and fast else AutogradNetwork(policy, rollout, world, findings)
         chunks = rollout.chunks(network.chunk)
         old = OldPolicy(network, rollout, chunks)
         advantages = rollout.columns["advantages"] = self._advantages(rollout.columns["advantages"])

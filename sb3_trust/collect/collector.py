@@ -30,6 +30,7 @@ from sb3_trust.scaling.exploration import RadiusSearch
 class Collector(OnPolicyAlgorithm):
     fast_path: bool
 
+    _last_obs: Any
     _runner: MlpRunner | None = None
     _world = World()
     _use_masking = True
@@ -115,7 +116,9 @@ class Collector(OnPolicyAlgorithm):
         listening, watching = not is_empty(callback), may_watch(callback) or search is not None
         self._require_finite("observation", self._last_obs, 0)
         actor, to_env = self._actor(rollout_buffer, n_rollout_steps, watching, whole=True), env_actions(self.policy)
-        stride, action_masks, uncredited = env.num_envs * self._world.size, None, {}
+        stride, action_masks, truncations = env.num_envs * self._world.size, None, {}
+        cost_keys = self._cost_keys()
+        costs = np.zeros((n_rollout_steps, env.num_envs, len(cost_keys)))
 
         for n_steps in range(n_rollout_steps):
             searching = search is not None and not search.done
@@ -146,6 +149,8 @@ class Collector(OnPolicyAlgorithm):
             if not (all_finite(rewards) and all_finite(new_obs)):
                 self._require_finite("reward", rewards, n_steps)
                 self._require_finite("observation", new_obs, n_steps + 1)
+            if cost_keys:
+                costs[n_steps] = self._read_costs(infos, cost_keys, n_steps)
             self._update_info_buffer(infos, dones)
             if search and searching:
                 search.observe(now.observations, clipped_actions, rewards, new_obs, dones)
@@ -156,7 +161,7 @@ class Collector(OnPolicyAlgorithm):
                     self._require_finite("terminal observation", last, n_steps, idx)
                     terminal_obs = self.policy.obs_to_tensor(last)[0]
                     terminal_value = actor.values(terminal_obs, [False], lstm_states, slice(idx, idx + 1))[0]
-                    uncredited[n_steps, idx] = rewards[idx]
+                    truncations[n_steps, idx] = rewards[idx], last
                     rewards[idx] += self.gamma * terminal_value.item()
             idx, done = env.num_envs - 1, dones[-1]  # Where SB3's loop over the environments leaves them.
             actor.store(rollout_buffer, now, actions, rewards, values, log_probs)
@@ -171,10 +176,33 @@ class Collector(OnPolicyAlgorithm):
             actor.finish(rollout_buffer, now)
             values = actor.values(actor.tensors(new_obs), dones, lstm_states)
         rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
-        self._collected = Collected.of(rollout_buffer, dones, uncredited)
+        self._collected = Collected.of(
+            rollout_buffer, new_obs, dones, truncations, dict(zip(cost_keys, costs.T, strict=True))
+        )
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True
+
+    def _cost_keys(self) -> list[str]:
+        """The keys of ``info`` that hold costs."""
+        return []
+
+    def _read_costs(self, infos: Any, keys: list[str], step: int) -> list[list[float]]:
+        costs: list[list[float]] = [[] for _ in infos]
+        for env, info in enumerate(infos):
+            for key in keys:
+                try:
+                    costs[env].append(float(np.asarray(info[key]).item()))
+                except (KeyError, TypeError, ValueError):
+                    costs[env].append(math.nan)
+                if not math.isfinite(costs[env][-1]):
+                    self._last_obs = None
+                    found = f"is {info[key]!r}" if key in info else f"is missing (info has {sorted(map(str, info))})"
+                    raise ValueError(
+                        f"`cost_limit` needs a finite number in info[{key!r}] at every step, but it {found} at step "
+                        f"{step} of the rollout, in environment {env}. The weights and the optimizer are unchanged."
+                    )
+        return costs
 
     def _require_finite(self, name: str, values: Any, step: int, env: int | None = None) -> None:
         if all_finite(values):

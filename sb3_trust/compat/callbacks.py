@@ -39,7 +39,7 @@ def on_step_with_distribution(callback: sb3.BaseCallback, policy: Any, latent: A
     builds it at the first touch, and then turns back into its own class.
     """
     distribution = policy.action_dist
-    own = type(distribution)
+    own: Any = type(distribution)
     pending = vars(distribution)
     pending["build"] = functools.partial(set_distribution, policy, latent, masks)
     distribution.__class__ = _built_when_touched(own)

@@ -18,7 +18,7 @@ CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
 def weight_and_bias(layer: Any) -> tuple[th.Tensor, th.Tensor | None]:
     """Those that read the layer's input."""
     if isinstance(layer, nn.RNNBase):
-        return layer.weight_ih_l0, getattr(layer, "bias_ih_l0", None)
+        return layer.get_parameter("weight_ih_l0"), getattr(layer, "bias_ih_l0", None)
     return layer.weight, layer.bias
 
 
@@ -31,7 +31,7 @@ def is_untrained(policy: Any, layer: nn.Module) -> bool:
         return (bias is None or not bias.any()) and is_orthogonal(matrix)
     scaled = matrix.double() * math.sqrt(getattr(layer, "hidden_size", matrix.shape[1]))
     slack = 4 / math.sqrt(matrix.numel())
-    return 1 - slack**2 <= scaled.abs().max() <= 1 + 1e-6 and abs(3 * float(scaled.square().mean()) - 1) <= slack
+    return 1 - slack**2 <= float(scaled.abs().max()) <= 1 + 1e-6 and abs(3 * float(scaled.square().mean()) - 1) <= slack
 
 
 def is_orthogonal(matrix: th.Tensor) -> bool:

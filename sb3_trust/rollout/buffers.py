@@ -21,18 +21,33 @@ class Collected(NamedTuple):
     """Before a truncated episode was credited with the value of where it stopped."""
     dones: np.ndarray
     truncated: np.ndarray
+    final_observations: list[Any]
+    """Where each truncated episode stopped, in the order of ``truncated.nonzero()``."""
+    next_observations: Any
+    """What each environment showed after the last step."""
+    costs: dict[str, np.ndarray]
     advantages: np.ndarray
     """As GAE gave them, before any callback saw them."""
     returns: np.ndarray
 
     @classmethod
-    def of(cls, buffer: Any, last_dones: np.ndarray, truncations: dict[tuple[int, int], float]) -> "Collected":
-        """``truncations`` has the reward of each (step, environment) at which an episode ran out of time."""
+    def of(
+        cls, buffer: Any, observations: Any, dones: np.ndarray, truncations: dict[Any, Any], costs: dict[str, Any]
+    ) -> "Collected":
+        """``truncations`` has the reward and final observation of each (step, environment) that ran out of time."""
         rewards, truncated = buffer.rewards.copy(), np.zeros(buffer.rewards.shape, bool)
-        for place, reward in truncations.items():
+        for place, (reward, _) in truncations.items():
             rewards[place], truncated[place] = reward, True
-        dones = np.vstack([buffer.episode_starts[1:], last_dones]) != 0
-        return cls(rewards, dones, truncated, buffer.advantages.copy(), buffer.returns.copy())
+        return cls(
+            rewards,
+            np.vstack([buffer.episode_starts[1:], dones]) != 0,
+            truncated,
+            [final for _, final in truncations.values()],
+            map_observations(np.copy, observations),
+            {key: values.T for key, values in costs.items()},
+            buffer.advantages.copy(),
+            buffer.returns.copy(),
+        )
 
     def describes(self, buffer: Any) -> bool:
         """Whether the buffer's advantages and returns are still those that GAE made of these rewards."""

@@ -12,8 +12,8 @@ from sb3_trust.scaling.layers import is_head
 
 MAX_NOISE = 0.6
 """The largest initial standard deviation, as a share of the radius."""
-SDE_NOISE = 0.5
-"""That of each entry of gSDE's noise matrix."""
+SDE_NOISE = 1.0
+"""That of each entry of gSDE's noise matrix. It is SB3's: gSDE is asked for where wide exploration is needed."""
 TRUSTED = 4.0
 """Bounds up to this far from their middle are taken at their word. Wider ones may be nominal."""
 UNBOUNDED = 1e12
@@ -79,6 +79,7 @@ class RadiusSearch:
         self._groups = np.unique([action_range.low, action_range.high], axis=1, return_inverse=True)[1].ravel()
         self._top, self._steps = 1.0, list[tuple[np.ndarray, ...]]()
         self._affordable, self._idle = 1.0, (0.0, math.inf)
+        self._limits: dict[int, float] = {}
 
     @property
     def done(self) -> bool:
@@ -113,16 +114,24 @@ class RadiusSearch:
             self._rising[:] = False
         responses = [(rewards[:, None], slice(None))]
         if (~dones).sum() > len(dones) / 2:
-            responses.append((changes, ~dones))
+            responses.append((changes[~dones], ~dones))
         for group in np.unique(self._groups[self._rising]):
             own = self._groups == group
-            limits = [math.inf, *(reached[own][0] / np.array([3, 10, 30]))]
-            errors = [
-                sum(_misfit(states[rows], actions[rows].clip(-cut, cut), y[rows]) for y, rows in responses)
-                for cut in (np.where(own, limit, math.inf) for limit in limits)
+            top, earlier = reached[own][0], self._limits.pop(group, math.inf)
+            limits = [earlier, math.inf, *(top / np.array([3, 10, 30]))]
+            clipped = [actions.clip(-cut, cut) for cut in (np.where(own, limit, math.inf) for limit in limits)]
+            as_earlier, unlimited, *_ = errors = [
+                sum(_misfit(y, states[rows], a[rows]) for y, rows in responses) for a in clipped
             ]
-            if errors[0] - min(errors) > 10 + sum(y.shape[1] for y, _ in responses):
-                self.radius[own], self._rising[own] = limits[int(np.argmin(errors))], False
+            best, threshold = int(np.argmin(errors)), 10 + sum(y.shape[1] for y, _ in responses)
+            limit = min(limits[best], top)
+            if earlier < math.inf and as_earlier - errors[best] < threshold:  # Beyond that limit, nothing changed.
+                self.radius[own], self._rising[own] = earlier, False
+            elif any(_has_effect(clipped[best][rows][:, own], y, states[rows]) for y, rows in responses):
+                self._limits[group] = limit
+                # A limit that grew with the actions is no limit of theirs, but a store that they fill.
+                if unlimited - errors[best] > threshold and limit < 3.5 * earlier:
+                    self.radius[own] = limit
         self._rising &= reached < self._range.widest
         self._range.explore(self.radius)
 
@@ -131,24 +140,46 @@ class RadiusSearch:
         thirds = np.array_split(shares.argsort(), 3)
         typical = [float(np.median(rewards[rows])) for rows in thirds]
         if self._top == 1:
-            size = abs(typical[0]) + float(rewards[thirds[0]].std())
-            self._idle = typical[0], size if size > 0 and typical[0] - typical[-1] < 3 * size else math.inf
+            size, larger = (abs(typical[third]) + float(rewards[thirds[third]].std()) for third in (0, -1))
+            self._idle = typical[0], size if larger < 3 * size else math.inf
         level, size = self._idle
         for rows, reward in zip(thirds, typical, strict=True):
-            if level - reward <= size:
+            if level - reward <= size / 2:
                 self._affordable = max(self._affordable, self._top * float(np.median(shares[rows])))
         return level - typical[-1] > 30 * size
 
 
 def _some_entries(observations: Any) -> np.ndarray:
     flat = np.hstack([array.reshape(len(array), -1) for array in leaves(observations)])
-    return flat[:, :: math.ceil(flat.shape[1] / 24)].astype(np.float64)
+    return flat[:, :: math.ceil(flat.shape[1] / 16)].astype(np.float64)
 
 
-def _misfit(states: np.ndarray, actions: np.ndarray, responses: np.ndarray) -> float:
-    """The negative log-likelihood of a regression of each response on the states, the actions and their squares."""
-    inputs = np.hstack([states, actions, np.square(actions)])
-    inputs, responses = (x - x.mean(0) for x in (inputs, responses))
-    inputs, responses = (x / np.maximum(x.std(0), 1e-300) for x in (inputs, responses))
-    errors = responses - inputs @ np.linalg.lstsq(inputs, responses, rcond=1e-8)[0]
-    return len(errors) / 2 * float(np.log(errors.var(0) + 1e-4).sum())
+def _residuals(responses: np.ndarray, states: np.ndarray, actions: np.ndarray) -> np.ndarray:
+    """Of a quadratic regression on states and actions, in units of each response's spread."""
+    columns = [states, actions, np.square(states), np.square(actions)]
+    if states.shape[1] * actions.shape[1] <= 16:
+        columns.append((states[:, :, None] * actions[:, None]).reshape(len(states), -1))
+    inputs, responses = _standard(np.hstack(columns)), _standard(responses)
+    return responses - inputs @ np.linalg.lstsq(inputs, responses, rcond=1e-8)[0]
+
+
+def _misfit(responses: np.ndarray, states: np.ndarray, actions: np.ndarray) -> float:
+    """The regression's negative log-likelihood."""
+    return len(states) / 2 * float(np.log(_residuals(responses, states, actions).var(0) + 1e-4).sum())
+
+
+def _has_effect(actions: np.ndarray, responses: np.ndarray, states: np.ndarray) -> bool:
+    """Whether an action, or its size, goes with what the states leave unexplained. Ranks make the test safe."""
+    unexplained = _residuals(responses, states, actions[:, :0]).round(2)
+    if states.shape[1] * actions.shape[1] <= 16:
+        actions = np.hstack([actions, (_standard(states)[:, :, None] * actions[:, None]).reshape(len(states), -1)])
+    first, second = (_standard(_ranks(x)) for x in (np.hstack([actions, np.abs(actions)]), unexplained))
+    return bool(np.abs(first.T @ second).max() > 5 * math.sqrt(len(states)))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    return np.stack([np.sort(column).searchsorted(column) for column in values.T], axis=1)
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    return (values - values.mean(0)) / np.maximum(values.std(0), 1e-300)

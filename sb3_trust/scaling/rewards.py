@@ -20,17 +20,17 @@ class Rewards:
     """The largest absolute reward of each recent span of rollouts. A span ends with a rollout that ends an episode."""
     span_is_open: bool = False
     last: float | None = None
-    """A reward of the last rollout."""
+    """The last reward."""
     patience: int = 0
     """For how many rollouts the last sign that actions matter still counts. At 0, advantages are the critic's noise."""
 
     def observe(self, collected: Collected | None, world: World) -> "Rewards":
         """Add a rollout. With None the user made the advantages, from rewards that we have not seen."""
-        own = [0.0] * 4 + [1.0]
+        own: list[Any] = [0.0] * 5 + [1.0]
         if collected is not None:
             rewards, dones = collected.rewards, collected.dones
-            own = [-rewards.min(), rewards.max(), dones.any(), (dones & ~collected.truncated).any(), 0.0]
-        negated, high, ended, terminated, unknown = world.stack(th.tensor(np.array(own, float))).amax(0).tolist()
+            own = [-rewards.min(), rewards.max(), rewards[-1, 0], dones.any(), (dones & ~collected.truncated).any(), 0]
+        negated, high, last, ended, terminated, unknown = world.stack(th.tensor(np.array(own, float))).amax(0).tolist()
         if unknown:
             return Rewards(patience=1)
         # Equal rewards still rank episodes if these can end early. An unfinished episode may yet be rewarded.
@@ -38,8 +38,8 @@ class Rewards:
         patience = WINDOW if signal else 0 if ended else max(self.patience - 1, 0)
         size = np.array(max(negated, high))
         if self.span_is_open:
-            return Rewards(np.append(self.sizes[:-1], max(self.sizes[-1], size)), not ended, high, patience)
-        return Rewards(extended(self.sizes, size) if size else self.sizes, bool(size and not ended), high, patience)
+            return Rewards(np.append(self.sizes[:-1], max(self.sizes[-1], size)), not ended, last, patience)
+        return Rewards(extended(self.sizes, size) if size else self.sizes, bool(size and not ended), last, patience)
 
     def largest_value(self, gamma: float) -> float:
         """The discounted sum of the largest reward that two recent spans have shown."""

@@ -134,7 +134,8 @@ def scale_values(
     """
     columns = np.stack([rollout.columns[name].cpu().numpy() for name in ("returns", "values")]).astype(np.float64)
     newest = summary(without_outliers(columns.T), world)
-    head, size = getattr(policy, "value_net", None), float(np.hypot(*newest[:, 1]))
+    head: Any = getattr(policy, "value_net", None)
+    size = float(np.hypot(*newest[:, 1]))
     movable = may_move and is_head(head)
     untrained = movable and not saved and is_untrained(policy, head)
     factor = largest_value / size if movable and size > 3 * largest_value and (largest_value or untrained) else 1.0

@@ -1,7 +1,7 @@
 """Minibatch epochs with the policy's own optimizer."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import torch as th
 
@@ -18,7 +18,7 @@ AddGradient = Callable[[Batch, float, Parts], None]
 def descend(
     network: Network,
     parameters: list[th.Tensor],
-    losses: dict[str, AddGradient],
+    losses: Mapping[str, AddGradient],
     minibatches: Iterable[list[Batch]],
     coordinates: Coordinates,
     max_grad_norm: float,

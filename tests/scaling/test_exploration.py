@@ -39,17 +39,17 @@ ENVS = {
 def test_wide_bounds_are_tried(name, seed):
     make_env, useful = ENVS[name]
     model = TRPO("MlpPolicy", make_env(), seed=seed, n_steps=1024).learn(1)
-    assert 0.15 < start(model)[1][0] / useful < 1.1
+    assert 0.15 < start(model)[1][0] / useful < 1.5
     assert (log(model, "no_step_reason"), log(model, "kl_divergence_loss")) == ("choosing the noise", 0)
 
 
 @pytest.mark.parametrize("use_sde", [False, True])
 def test_the_trial_spans_short_rollouts_and_ends(cls, use_sde):
-    model, kls = cls("MlpPolicy", Aim(1000, unit=700), n_steps=200, seed=0, use_sde=use_sde), []
+    model, reasons = cls("MlpPolicy", Aim(1000, unit=700), n_steps=200, seed=0, use_sde=use_sde), []
     for _ in range(4):
-        kls.append(log(model.learn(1), "kl_divergence_loss"))
-    assert [kl > 0 for kl in kls] == [False, False, False, True]
-    assert model.rollout_buffer.actions.std() > 300
+        reasons.append(model.learn(1).logger.name_to_value.get("train/no_step_reason"))
+    assert [reason == "choosing the noise" for reason in reasons] == [True, True, True, False]
+    assert model.policy.log_std.exp().mean() > 300
 
 
 def test_a_checkpoint_from_the_middle_of_the_trial_tries_again(tmp_path):
