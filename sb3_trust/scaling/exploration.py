@@ -172,9 +172,10 @@ def _misfit(responses: np.ndarray, states: np.ndarray, actions: np.ndarray) -> f
 def _has_effect(actions: np.ndarray, responses: np.ndarray, states: np.ndarray) -> bool:
     """Whether an action, or its size, goes with what the states leave unexplained. Ranks make the test safe."""
     unexplained = _residuals(responses, states, actions[:, :0]).round(2)
+    columns = [actions, np.abs(actions)]
     if states.shape[1] * actions.shape[1] <= 16:
-        actions = np.hstack([actions, (_standard(states)[:, :, None] * actions[:, None]).reshape(len(states), -1)])
-    first, second = (_standard(_ranks(x)) for x in (np.hstack([actions, np.abs(actions)]), unexplained))
+        columns.append((_standard(states)[:, :, None] * _standard(actions)[:, None]).reshape(len(states), -1))
+    first, second = (_standard(_ranks(x)) for x in (np.hstack(columns), unexplained))
     return bool(np.abs(first.T @ second).max() > 5 * math.sqrt(len(states)))
 
 
