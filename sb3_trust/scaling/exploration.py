@@ -118,15 +118,15 @@ class RadiusSearch:
         for group in np.unique(self._groups[self._rising]):
             own = self._groups == group
             top, earlier = reached[own][0], self._limits.pop(group, math.inf)
-            limits = [0, earlier, math.inf, *(top / np.array([3, 10, 30]))]
+            limits = [earlier, math.inf, *(top / np.array([3, 10, 30]))]
             clipped = [actions.clip(-cut, cut) for cut in (np.where(own, limit, math.inf) for limit in limits)]
-            unused, as_earlier, unlimited, *_ = errors = [
+            as_earlier, unlimited, *_ = errors = [
                 sum(_misfit(y, states[rows], a[rows]) for y, rows in responses) for a in clipped
             ]
             best, threshold = int(np.argmin(errors)), 10 + sum(y.shape[1] for y, _ in responses)
             limit = min(limits[best], top)
-            # The actions count, but not what lies beyond the last stage's limit.
-            if earlier < math.inf and as_earlier - errors[best] < threshold < unused - as_earlier:
+            # The last stage's limit fits as well as any, and clearly better than none.
+            if as_earlier - errors[best] < threshold < unlimited - as_earlier:
                 self.radius[own], self._rising[own] = earlier, False
             elif any(_has_effect(clipped[best][rows][:, own], y, states[rows]) for y, rows in responses):
                 self._limits[group] = limit
