@@ -12,10 +12,12 @@ from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
 from sb3_trust.networks.parameters import Checkpoint
 from sb3_trust.optim import coefficient_factor, scale_within
+from sb3_trust.step.constraints import ceilings, multipliers
 from sb3_trust.step.critic import ValueLoss
 from sb3_trust.step.descent import descend
 from sb3_trust.step.objectives import Divergence, Surrogate
-from sb3_trust.step.region import Move, TrustRegion
+from sb3_trust.step.region import Ceilings, Move, TrustRegion
+from sb3_trust.step.update import Update
 
 KL_COEF_BOUNDS = (1e-3, 1e4)
 LEARNING_RATE_FACTOR_BOUNDS = (1e-3, 1e2)
@@ -88,52 +90,61 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
 
     def train(self) -> None:
         """One update, from the rollout in the buffer."""
-        with self._all_or_nothing():
-            # Prepare: π_old, the objective L and the radius δ. New scales may use a quarter of δ.
-            region = self._trust_region()
-            scales = self._prepare(region)
-            network, max_kl = region.network, self._max_kl(region)
+        with self._all_or_nothing() as update:
+            # Prepare: the old policy π_old, and the radius δ. New scales may use a quarter of δ.
+            region = update.begin(self._network, self._radius())
+            update.prepare()
+
+            # Critic: on a replay, V is fitted first and gives the advantages. Otherwise it learns beside the actor.
+            if update.replays:
+                update.fit_critic(self.n_epochs)
+            constraints = self._aim(update, self.n_epochs)
 
             # The loss: −(L − β·KL) + vf_coef·(value error)².
-            clip, clip_vf = self._current("clip_range"), self._current("clip_range_vf")
-            surrogate = Surrogate(region.rollout.columns["advantages"], self.max_ratio, clip)
+            network, rollout, clip = region.network, region.rollout, self._current("clip_range")
+            surrogate = Surrogate(rollout.columns["advantages"], self.max_ratio, clip)
             objective = region.objective.having(surrogate=(1.0, surrogate), kl=(-self.kl_coef, Divergence()))
-            value_loss = ValueLoss(network, scales.value_unit or 1.0, self.vf_coef, clip_vf)
-            has_gradient = bool(network.actor_parameters) and region.has_signal()
+            objective = objective.weighted(multipliers(constraints, region)) if constraints else objective
+            has_gradient, max_kl = (
+                bool(network.actor_parameters) and objective.has_signal(region.world),
+                self._max_kl(region),
+            )
             actor = network.actor_parameters if has_gradient and max_kl else []
+            critic = [] if update.replays else network.critic_parameters
             losses = {"policy loss": objective.add_loss_gradient} if actor else {}
-            losses["value loss"] = value_loss.add_gradient
+            value_loss = ValueLoss(
+                network, rollout.columns["returns"], update.critic.unit, self.vf_coef, self._current("clip_range_vf")
+            )
+            if not update.replays:
+                losses["value loss"] = value_loss.add_gradient
 
             # Descend, for some epochs of minibatches.
-            origin = Checkpoint([*actor, *network.critic_parameters])
-            minibatches = region.rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
-            descend(
-                network, list(origin.values), losses, minibatches, scales.coordinates, self.max_grad_norm, region.world
-            )
+            origin, coordinates = Checkpoint([*actor, *critic]), update.critic.coordinates
+            minibatches = rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
+            descend(network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world)
 
             # Measure: shorten a step that went too far, and set β for the next rollout.
-            move = self._limit(region, origin, max_kl)
+            move = self._limit(region, origin, max_kl, ceilings(constraints))
             if not (actor and move.fraction):
-                region.stay()
-                self._log(no_step_reason=self._why_no_step(region, has_gradient) or "every trial step rejected")
-            self._log_losses(region, surrogate, value_loss, scales.value_unit or 1.0)
-            self._log(kl_coef=self.kl_coef, backtracks=move.backtracks)
+                update.stay(has_gradient, "every trial step rejected")
+            update.report(constraints)
+            self._log_losses(update, surrogate, value_loss, move)
             if actor:
                 self._adapt(move.proposed_kl, region.radius)
-            self._finish(region, n_updates=self.n_epochs)
+            self._n_updates += self.n_epochs
 
     def _max_kl(self, region: TrustRegion) -> float:
         adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)
         return region.radii(self.max_kl_factor) if adapting else math.inf
 
-    def _limit(self, region: TrustRegion, origin: Checkpoint, max_kl: float) -> Move:
+    def _limit(self, region: TrustRegion, origin: Checkpoint, max_kl: float, ceilings: Ceilings) -> Move:
         """The critic keeps its fit, unless the actor reads its weights."""
         step, actor = origin.displacement(), set(region.network.actor_parameters)
-        move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl)
+        move = region.limit(origin, {p: change for p, change in step.items() if p in actor}, max_kl, ceilings)
         if move.fraction or origin.displacement():
             return move
         # The critic's fit moved the policy by itself, and the search undid everything. Shorten both together.
-        return region.limit(origin, step, max_kl)
+        return region.limit(origin, step, max_kl, ceilings)
 
     def _adapt(self, kl: float, target_kl: float) -> None:
         factor = coefficient_factor(kl, target_kl)
@@ -144,11 +155,13 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 self._learning_rate_factor, 1 / factor, LEARNING_RATE_FACTOR_BOUNDS
             )
 
-    def _log_losses(self, region: TrustRegion, surrogate: Surrogate, value_loss: ValueLoss, unit: float) -> None:
-        position, error = region.position, value_loss.mean(region.rollout, region.world)
-        self._log(
-            value_loss=error, loss=self.kl_coef * position.kl - position.objective + self.vf_coef * error / unit**2
-        )
-        self._log(**{name: self._current(name) for name in ("clip_range", "clip_range_vf") if getattr(self, name)})
+    def _log_losses(self, update: Update, surrogate: Surrogate, value_loss: ValueLoss, move: Move) -> None:
+        log, position = update.log, update.region.position
+        if not update.replays:
+            log["value_loss"] = value_loss.mean(update.region.rollout, update.world)
+        error = self.vf_coef * log["value_loss"] / value_loss.unit**2
+        log |= {"loss": self.kl_coef * position.kl - position.objective + error}
+        log |= {"kl_coef": self.kl_coef, "backtracks": move.backtracks}
+        log |= {name: self._current(name) for name in ("clip_range", "clip_range_vf") if getattr(self, name)}
         if self.clip_range is not None:
-            self._log(clip_fraction=float(region.world.mean(surrogate.clipped / max(surrogate.seen, 1))))
+            log["clip_fraction"] = float(update.world.mean(surrogate.clipped / max(surrogate.seen, 1)))

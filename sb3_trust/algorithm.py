@@ -1,9 +1,8 @@
 """SB3's life cycle for the three algorithms, and the steps that begin and end each of their updates."""
 
 import contextlib
-import copy
 import functools
-import math
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar, TypeVar
 
@@ -26,6 +25,7 @@ from sb3_trust import defaults
 from sb3_trust.arguments import ArgumentError, arguments, check_arguments, current, warn, without_foreign
 from sb3_trust.collect.collector import Collector
 from sb3_trust.compat import building, zips
+from sb3_trust.compat.cost_critics import build_cost_critic, saved_state
 from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
 from sb3_trust.compat.switches import one_thread, unvalidated
@@ -34,16 +34,17 @@ from sb3_trust.distributed.shared_run import SharedRun
 from sb3_trust.distributed.world import World, join, select_gpu
 from sb3_trust.networks.autograd import AutogradNetwork
 from sb3_trust.networks.mlp.network import MlpNetwork
-from sb3_trust.networks.network import Findings
-from sb3_trust.networks.parameters import Checkpoint, state_tensors
+from sb3_trust.networks.network import Findings, Network
+from sb3_trust.networks.parameters import state_tensors, undone_on_error
 from sb3_trust.rollout import buffers
+from sb3_trust.rollout.data import Rollout
+from sb3_trust.rollout.replay import Replay
 from sb3_trust.scaling.exploration import ActionRange, RadiusSearch
-from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.shared_arguments import SharedArguments
-from sb3_trust.step import prepare
-from sb3_trust.step.objectives import Objective, Surrogate, entropy_term, users_term
-from sb3_trust.step.old_policy import OldPolicy
-from sb3_trust.step.region import TrustRegion
+from sb3_trust.step.constraints import Constraints
+from sb3_trust.step.limits import Limits
+from sb3_trust.step.reference import frozen_copy, is_frozen
+from sb3_trust.step.update import Update
 
 Self = TypeVar("Self", bound="TrustRegionAlgorithm")
 
@@ -53,11 +54,11 @@ _PASSED_ON = (
 )
 _TRANSIENT = (
     *("_runner", "_check_masks", "_use_masking", "_collected", "_radius_search", "_trying_noise", "_findings"),
-    *("_world", "_shared_run", "_seeded_env", "_logged", "_auto_device"),
+    *("_world", "_shared_run", "_seeded_env", "_logged", "_auto_device", "_replay"),
 )
 
 
-class TrustRegionAlgorithm(SharedArguments, Collector):
+class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": ActorCriticPolicy,
         "CnnPolicy": ActorCriticCnnPolicy,
@@ -69,7 +70,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
     _shared_run: SharedRun | None = None
     _seeded_env: VecEnv | None = None
     _logged: tuple[str, ...] = ()
-    _auto_device = _trying_noise = False
+    _replay: Replay | None = None
+    _auto_device = _trying_noise = _episodes_go_on = False
 
     # Building
 
@@ -91,6 +93,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
         self._auto_device, self._n_rollouts = automatic, 0
         self._chosen: dict[str, Any] = {}
         self._statistics: dict[str, Any] = {}
+        self._cost_critics: dict[str, Any] = {}
+        self._cost_weights: dict[str, Any] = {}
         if self.env is not None:  # Not in _setup_model, where a loaded model must get the policy that was saved.
             parts = self.policy_class, self.policy_kwargs, self.observation_space
             if self._preset.own_critic and building.can_have_own_critic(*parts):
@@ -120,9 +124,17 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
         check_arguments(self, self._current_progress_remaining)
         chosen = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
         vars(self).update(chosen, _chosen=self._chosen | chosen)
+        self._cost_limits()
+        if self.reference_policy is None and self.reference_kl is not None:
+            raise ArgumentError("`reference_kl` needs a `reference_policy`.")
+        if isinstance(self.reference_policy, str | os.PathLike):
+            self.reference_policy = self.load(os.fspath(self.reference_policy), device="cpu", seed=None)
+        if self.reference_policy is not None and not is_frozen(self.reference_policy):
+            policy = getattr(self.reference_policy, "policy", self.reference_policy)
+            self.reference_policy = frozen_copy(policy, self.observation_space, self.action_space)
 
     def _current(self, name: str) -> Any:
-        return current(self, name, self._current_progress_remaining)
+        return current(name, getattr(self, name), self._current_progress_remaining)
 
     def _setup_model(self) -> None:
         self._current_progress_remaining = max(self._current_progress_remaining, 0.0)  # Other zips hold an overshoot.
@@ -195,7 +207,14 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
         name = type(self).__name__ if tb_log_name is None else tb_log_name
         return super().learn(total_timesteps, callback, log_interval, name, reset_num_timesteps, progress_bar)
 
-    def _setup_learn(self, total_timesteps: int, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+    def _setup_learn(
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kwargs: Any,
+    ) -> tuple[int, BaseCallback]:
         if self.env is None:
             raise ArgumentError("The model has no environment: pass `env` to load(), or call set_env().")
         if self._use_masking:
@@ -207,7 +226,11 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
         actions = None if "noise chosen" in self._statistics or self._radius_search else self._action_range()
         if actions and actions.is_in_doubt(noise_too=not self.num_timesteps):
             self._radius_search = RadiusSearch(actions, np.random.default_rng(self.seed))
-        return super()._setup_learn(total_timesteps, *args, **kwargs)
+        if (self._cost_keys() or self.reference_policy is not None) and not buffers.keeps_order(self.rollout_buffer):
+            raise ArgumentError("`cost_limit` and `reference_policy` need a buffer that does not override get().")
+        if reset_num_timesteps or self._last_obs is None:
+            self._replay, self._episodes_go_on = None, False
+        return super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
 
     def _follow_rank_0(self) -> SharedRun:
         """Take its weights and its state, and give a new environment seeds of this rank's own."""
@@ -243,130 +266,74 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
                 self._radius_search, self._statistics = None, self._statistics | {"noise chosen": True}
         return finished
 
-    # The steps that every train() shares
+    # What surrounds every train()
 
     @contextlib.contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
-        """Any exception, Ctrl-C included, puts the weights, the optimizer and our own state back."""
-        weights, optimizer = Checkpoint(state_tensors(self.policy)), self.policy.optimizer
-        moments = {
-            parameter: {key: x.clone() if th.is_tensor(x) else copy.deepcopy(x) for key, x in state.items()}
-            for parameter, state in optimizer.state.items()
-        }
-        rates = [group["lr"] for group in optimizer.param_groups]
-        own = {name: getattr(self, name) for name in self._update_state}
-        try:
-            with th.no_grad(), unvalidated(), one_thread(defaults.is_small(self.policy)):
-                yield
-        except BaseException:
-            weights.restore()
-            optimizer.zero_grad()
-            optimizer.state.clear()
-            optimizer.state.update(moments)
-            for group, rate in zip(optimizer.param_groups, rates, strict=True):
-                group["lr"] = rate
-            vars(self).update(own)
-            raise
-
-    def _trust_region(self) -> TrustRegion:
-        """Read the buffer, take the policy as it is for the old one, and state the objective. No weight changes."""
-        world, policy, buffer = self._world, self.policy, self.rollout_buffer
-        with world.together():
+    def _all_or_nothing(self) -> Iterator[Update]:
+        """Any exception, Ctrl-C included, leaves the weights, the optimizers and our own state as they were."""
+        with self._world.together():
             self._resolve_arguments()
-            buffers.check_buffer(buffer)
+            buffers.check_buffer(self.rollout_buffer)
+        self.policy.set_training_mode(False)
+        carried = self._statistics, self._replay, self._collected, self._trying_noise
+        update = Update(self, self._world, self._findings.about(self.policy), *carried)
+        own = {name: getattr(self, name) for name in self._update_state}
+        with contextlib.ExitStack() as stack:
+            for policy in (self.policy, *map(self._cost_critic, self._cost_keys())):
+                stack.enter_context(undone_on_error(policy))
+            stack.push(lambda error, *_: vars(self).update(own) if error else None)
+            with th.no_grad(), unvalidated(), one_thread(defaults.is_small(self.policy)):
+                self._update_learning_rate([x.optimizer for x in (self.policy, *self._cost_critics.values())])
+                yield update
+            self._statistics, self._n_rollouts = update.statistics, self._n_rollouts + 1
+        self._replay, self._episodes_go_on = update.replay, True
         for key in self._logged:  # With a log_interval over 1, they would stand beside this update's.
             self.logger.name_to_value.pop(key, None)
             self.logger.name_to_excluded.pop(key, None)
-        self._logged = ()
-        policy.set_training_mode(False)
-        self._update_learning_rate(policy.optimizer)
-
-        rollout, findings = buffers.read(buffer, self.device), self._findings.about(policy)
-        runner = self._usable_runner(lambda: rollout.probe(1).arrays())
-        fast = runner is not None and runner.mlp.flat
-        network = MlpNetwork(runner.mlp) if runner and fast else AutogradNetwork(policy, rollout, world, findings)
-        chunks = rollout.chunks(network.chunk)
-        old = OldPolicy(network, rollout, chunks)
-        advantages = rollout.columns["advantages"] = self._advantages(rollout.columns["advantages"])
-        terms = {
-            "surrogate": (1.0, Surrogate(advantages)),
-            "entropy": (self.ent_coef, entropy_term(network.calls, self.ent_coef)),
-        }
-        for name, function in (self.objective_terms or {}).items():
-            terms[f"term_{name}"] = 1.0, users_term(name, function, network.calls, old, advantages)
-        radius = self._current("target_kl")
-        radius = self._preset.radius(self.action_space, self._n_rollouts) if radius is None else radius
-        self._log(target_kl=radius, fast_path=int(fast))
-        return TrustRegion(Objective(network, old, terms), chunks, radius, world)
-
-    def _advantages(self, advantages: th.Tensor) -> th.Tensor:
-        """As the objective takes them. They are 0 if the rewards said nothing, or the rollout tried out noises."""
-        collected = self._collected if self._collected and self._collected.describes(self.rollout_buffer) else None
-        rewards = Rewards(**self._statistics.get("rewards", {})).observe(collected, self._world)
-        self._statistics = self._statistics | {"rewards": vars(rewards)}
-        if self._trying_noise or (self._preset.waits_for_signal and not rewards.patience):
-            return th.zeros_like(advantages)
-        if not self.normalize_advantage:
-            return advantages
-        mean, variance = self._world.moments(advantages)
-        return ((advantages.double() - mean) / (math.sqrt(variance) or math.inf)).float()
-
-    def _prepare(self, region: TrustRegion) -> prepare.Scales:
-        """Choose the update's coordinates. This can move the policy, by at most a quarter of the radius."""
-        scales = prepare.Scales()
-        if self.standardize:
-            largest_value = Rewards(**self._statistics["rewards"]).largest_value(self.gamma)
-            scales, self._statistics = prepare.standardize(region, self._statistics, largest_value, self._findings)
-        if not isinstance(region.network, MlpNetwork):
-            prepare.refresh_running_statistics(region)
-        return scales
-
-    def _why_no_step(self, region: TrustRegion, has_gradient: bool) -> str | None:
-        """The reasons that all three classes can have."""
-        if not has_gradient:
-            if self._trying_noise:
-                return "choosing the noise"
-            silent = self._preset.waits_for_signal and not self._statistics["rewards"]["patience"]
-            return "no reward signal" if silent else "zero gradient"
-        return None if region.radius else "zero radius"
-
-    def _finish(self, region: TrustRegion, n_updates: int) -> None:
-        """Count the update, and log where it was last measured."""
-        position, columns = region.position, region.rollout.columns
-        self._n_rollouts, self._n_updates = self._n_rollouts + 1, self._n_updates + n_updates
-        if position.kl:
-            self._statistics = self._statistics | {"started": True}
-        returns, errors = (
-            self._world.moments(x)[1] for x in (columns["returns"], columns["returns"] - columns["values"])
-        )
-        terms = dict(position.terms)
-        surrogate, entropy = terms.pop("surrogate"), terms.pop("entropy")
-        self._log(
-            kl_divergence_loss=position.kl,
-            max_state_kl=position.max_state_kl,
-            approx_kl=position.approx_kl,
-            effective_sample_size=position.effective_samples,
-            policy_objective=surrogate,
-            policy_gradient_loss=-surrogate,
-            entropy=entropy,
-            entropy_loss=-entropy,
-            explained_variance=1 - errors / returns if returns else math.nan,
-            learning_rate=float(self.policy.optimizer.param_groups[0]["lr"]),
-            **terms,
-        )
-        if isinstance(getattr(self.policy, "log_std", None), th.Tensor):
-            self._log(std=self.policy.log_std.exp().mean().item())
+        self._logged = tuple(f"train/{name}" for name in update.log)
+        for key, value in zip(self._logged, update.log.values(), strict=True):
+            self.logger.record(key, value)
         self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
 
-    def _log(self, **values: Any) -> None:
-        for name, value in values.items():
-            self.logger.record(f"train/{name}", value)
-        self._logged += tuple(f"train/{name}" for name in values)
+    def _network(self, rollout: Rollout) -> Network:
+        runner = self._usable_runner(lambda: rollout.probe(1).arrays())
+        if runner and runner.mlp.flat:
+            return MlpNetwork(runner.mlp)
+        return AutogradNetwork(self.policy, rollout, self._world, self._findings)
+
+    def _radius(self) -> float:
+        given = self._current("target_kl")
+        return self._preset.radius(self.action_space, self._n_rollouts) if given is None else given
+
+    def _aim(self, update: Update, critic_epochs: int) -> Constraints:
+        """Give the trust region its objective, and return the constraints of any cost limits and reference."""
+        objective, limits = update.objective(self._current("ent_coef")), Limits(update, self._episodes_go_on)
+        for key, limit in self._cost_limits().items():
+            limits.add_cost(key, limit, self._cost_critics[key], critic_epochs)
+        if self.reference_policy is not None:
+            limits.add_reference(self.reference_policy, self._current("reference_kl"))
+        update.region.aim(objective | limits.terms)
+        return limits.constraints()
+
+    def _cost_limits(self) -> dict[str, float]:
+        limits = self.cost_limit if isinstance(self.cost_limit, dict) else {"cost": self.cost_limit}
+        progress = self._current_progress_remaining
+        return {key: float(current("cost_limit", x, progress)) for key, x in limits.items() if x is not None}
+
+    def _cost_keys(self) -> list[str]:
+        return list(self._cost_limits())
+
+    def _cost_critic(self, key: str) -> Any:
+        if key not in self._cost_critics:
+            critic = build_cost_critic(self, self._cost_weights.get(key))
+            self._world.broadcast(state_tensors(critic))
+            self._cost_critics = self._cost_critics | {key: critic}
+        return self._cost_critics[key]
 
     # Saving and loading
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), *_TRANSIENT]
+        return [*super()._excluded_save_params(), *_TRANSIENT, "_cost_critics"]
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _TRANSIENT}
@@ -374,6 +341,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
     def save(self, path: zips.Path, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
         """Save as SB3 does. The file is replaced in one step, so a failed save leaves the earlier one whole."""
         vars(self).update(zips.stamp(type(self)))
+        self._cost_weights |= {key: saved_state(critic) for key, critic in self._cost_critics.items()}
         write = super().save
         zips.write_zip(path, lambda target: write(target, exclude, include))
 

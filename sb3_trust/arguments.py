@@ -73,6 +73,22 @@ UNIT = _number("between 0 and 1", lambda x: 0 <= x <= 1)
 BELOW_ONE = _number("at least 0 and below 1", lambda x: 0 <= x < 1)
 OPEN_UNIT = _number("above 0 and below 1", lambda x: 0 < x < 1)
 
+MAX_LIMITS = 8
+
+
+def _is_limit(value: Any) -> bool:
+    return callable(value) or NON_NEGATIVE.accepts(value)
+
+
+LIMITS = Rule(
+    f"a number of at least 0, a schedule, or a dict of 1 to {MAX_LIMITS} of these by their keys in `info`",
+    lambda x: (
+        0 < len(x) <= MAX_LIMITS and all(isinstance(key, str) and _is_limit(limit) for key, limit in x.items())
+        if isinstance(x, dict)
+        else _is_limit(x)
+    ),
+)
+
 FOREIGN = {
     "n_epochs": "n_critic_updates",
     "clip_range": "target_kl",
@@ -119,16 +135,15 @@ def check_arguments(model: Any, progress: float) -> None:
         if rule is ANYTHING or (value is None and type(None) in get_args(annotation)):
             continue
         if rule.scheduled and callable(value):
-            current(model, name, progress)
+            current(name, value, progress)
         elif rule.accepts(value):
             setattr(model, name, rule.convert(value))
         else:
             raise ArgumentError(f"`{name}` must be {rule.expected}, not {value!r}.")
 
 
-def current(model: Any, name: str, progress: float) -> Any:
+def current(name: str, value: Any, progress: float) -> Any:
     """The value that an argument has now, be it a constant or a schedule of the remaining progress."""
-    value = getattr(model, name)
     if not callable(value):
         return value
     result = value(progress)

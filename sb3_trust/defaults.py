@@ -28,8 +28,8 @@ class Preset(NamedTuple):
     """Whether the critic gets an extractor of its own, where an extractor has weights."""
     fitted_exploration: bool
     """Whether a Gaussian policy starts with noise that suits the actions' unit."""
-    waits_for_signal: bool
-    """Whether the actor stays put while the rewards say nothing."""
+    is_patient: bool
+    """Whether the actor stays put while the rewards say nothing, and waits for a critic that knows less than it."""
     adam_betas: tuple[float, float] | None
     """An update takes few minibatch steps, and with Adam's usual β₁ many of them would follow the last rollout."""
 
@@ -69,6 +69,8 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "gamma": tuning.gamma,
         "gae_lambda": tuning.gae_lambda,
         "standardize": True,
+        "n_critic_rollouts": 0 if task.has_images or task.given.get("clip_range_vf") else 8,
+        "n_actor_rollouts": 1,
         "max_kl_factor": 3.0,
         "cg_max_steps": 6,
         "cg_damping": tuning.cg_damping,
@@ -88,6 +90,8 @@ def _textbook_arguments(task: Task) -> dict[str, Any]:
         "gamma": 0.99,
         "gae_lambda": 0.95,
         "standardize": False,
+        "n_critic_rollouts": 0,
+        "n_actor_rollouts": 1,
         "max_kl_factor": math.inf,
         "cg_max_steps": 10,
         "cg_damping": 0.1,
@@ -104,7 +108,7 @@ OURS = Preset(
     radius=lambda action_space, updates: _tuning(action_space).target_kl / min(1 + updates / 200, 10),
     own_critic=True,
     fitted_exploration=True,
-    waits_for_signal=True,
+    is_patient=True,
     adam_betas=(0.7, 0.999),
 )
 TEXTBOOK = Preset(
@@ -112,7 +116,7 @@ TEXTBOOK = Preset(
     radius=lambda action_space, updates: 0.01,
     own_critic=False,
     fitted_exploration=False,
-    waits_for_signal=False,
+    is_patient=False,
     adam_betas=None,
 )
 

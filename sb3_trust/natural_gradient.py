@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -12,9 +13,10 @@ from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
 from sb3_trust.networks.parameters import Checkpoint, Parts
 from sb3_trust.optim import conjugate_gradient
-from sb3_trust.step.critic import fit_critic
+from sb3_trust.step.constraints import ceilings, constrain
 from sb3_trust.step.quadratic import QuadraticModel
-from sb3_trust.step.region import Move, TrustRegion
+from sb3_trust.step.region import Ceilings, Move, TrustRegion
+from sb3_trust.step.update import Update
 
 AIM = 1 - 1e-4
 """Steps aim just inside the radius, so that rounding does not decide on which side an exact model lands."""
@@ -22,7 +24,7 @@ AIM = 1 - 1e-4
 
 @dataclass(eq=False, repr=False)
 class NaturalGradientAlgorithm(TrustRegionAlgorithm):
-    """A step along F⁻¹g, and then a fit of the critic. Subclasses say how much of the step is accepted."""
+    """A fit of the critic, and then a step along F⁻¹g. Subclasses say how much of the step is accepted."""
 
     _update_state: ClassVar[tuple[str, ...]] = (*TrustRegionAlgorithm._update_state, "_velocity")
 
@@ -66,44 +68,51 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
 
     def train(self) -> None:
         """One update, from the rollout in the buffer. The symbols are those of Schulman et al. (2015)."""
-        with self._all_or_nothing():
-            # Prepare: π_old, the objective L and the radius δ. New scales may use a quarter of δ.
-            region = self._trust_region()
-            scales = self._prepare(region)
-            before = region.position
+        with self._all_or_nothing() as update:
+            # Prepare: the old policy π_old, and the radius δ. New scales may use a quarter of δ.
+            region = update.begin(self._network, self._radius())
+            update.prepare()
+
+            # Critic: fit V, which gives the advantages A, and with them the objective L = mean(r·A).
+            update.fit_critic(self.n_critic_updates)
+            constraints = self._aim(update, self.n_critic_updates)
 
             # Gradient: g = ∇L.
-            model = QuadraticModel(region, scales.coordinates, self.sub_sampling_factor)
+            model, before = QuadraticModel(region, update.critic.coordinates, self.sub_sampling_factor), region.position
             gradient = model.gradient(region.objective)
 
             # Solve: x = F⁻¹g, where F is the Hessian of the KL. The step s is along x, as long as δ allows.
-            solution = conjugate_gradient(model.fisher_product, gradient, self.cg_damping, self.cg_max_steps)
-            step = self._step(region, model, gradient, solution.x)
+            solve = partial(
+                conjugate_gradient, model.fisher_product, damping=self.cg_damping, max_steps=self.cg_max_steps
+            )
+            solution = solve(gradient)
+            step, must_gain = self._step(update, model, gradient, solution.x), True
+            if constraints:
+                step, must_gain = constrain(step, gradient, constraints, region, model, solve, self.cg_damping)
 
-            # Search: θ = θ + fraction·s, with the KL and L measured at each trial.
-            move = Move()
+            # Search: θ = θ + fraction·s. The KL and L are measured at each trial, and nothing moves after the last.
+            move, gain_ratio = Move(), 0.0
             if step is not None:
-                move = self._search(region, Checkpoint(region.network.actor_parameters), model.to_raw(step))
-            if step is None or not move.fraction:
-                region.stay()
-                self._velocity = None
-                own_reason = "no positive curvature" if step is None else "every trial step rejected"
-                self._log(gain_ratio=0.0, no_step_reason=self._why_no_step(region, bool(gradient.any())) or own_reason)
+                origin = Checkpoint(region.network.actor_parameters)
+                move = self._search(region, origin, model.to_raw(step), ceilings(constraints), must_gain)
+            if step is not None and move.fraction:
+                gain_ratio = (region.position.objective - before.objective) / (
+                    move.fraction * float(gradient @ step) or math.nan
+                )
             else:
-                gain = region.position.objective - before.objective
-                self._log(gain_ratio=gain / (move.fraction * float(gradient @ step)))
+                update.stay(
+                    bool(gradient.any()), "no positive curvature" if step is None else "every trial step rejected"
+                )
+                self._velocity = None
 
-            # Critic: fit V to the returns. If that could move the policy, it is measured and limited too.
-            value_loss = fit_critic(region, *scales, self.n_critic_updates, self.batch_size, self._max_kl(region))
+            update.report(constraints)
+            update.log |= {"cg_steps": solution.steps, "cg_residual": solution.residual, "gain_ratio": gain_ratio}
+            update.log |= {"backtracks": move.backtracks, "is_line_search_success": float(move.fraction > 0)}
+            self._n_updates += 1
 
-            # Measure: the log gets the KL from π_old to the policy as it is now.
-            self._log(cg_steps=solution.steps, cg_residual=solution.residual, value_loss=value_loss)
-            self._log(backtracks=move.backtracks, is_line_search_success=float(move.fraction > 0))
-            self._finish(region, n_updates=1)
-
-    def _step(self, region: TrustRegion, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
+    def _step(self, update: Update, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
         """s = x·sqrt(2δ / xᵀFx), where δ is what is left of the radius; None if there is no such step."""
-        radius = AIM * region.radius - region.position.kl
+        radius = AIM * update.region.radius - update.region.position.kl
         if self.momentum:
             x = self._with_momentum(gradient, x)
         curvature = model.curvature(x)
@@ -126,10 +135,11 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         self._velocity = velocity.float().cpu().numpy()
         return velocity
 
-    def _max_kl(self, region: TrustRegion) -> float:
-        """The KL that a whole update may not exceed."""
-        raise NotImplementedError
+    def _search(
+        self, region: TrustRegion, origin: Checkpoint, step: Parts, ceilings: Ceilings, must_gain: bool
+    ) -> Move:
+        """Move the actor from ``origin`` by some fraction of ``step``.
 
-    def _search(self, region: TrustRegion, origin: Checkpoint, step: Parts) -> Move:
-        """Move the actor from ``origin`` by some fraction of ``step``."""
+        ``must_gain`` is False for a step that was built to lower a cost, whatever that does to the objective.
+        """
         raise NotImplementedError

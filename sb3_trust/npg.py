@@ -12,7 +12,8 @@ from sb3_trust.natural_gradient import NaturalGradientAlgorithm
 from sb3_trust.networks.parameters import Checkpoint, Parts
 from sb3_trust.optim import coefficient_factor, scale_within
 from sb3_trust.step.quadratic import QuadraticModel
-from sb3_trust.step.region import Move, TrustRegion
+from sb3_trust.step.region import Ceilings, Move, TrustRegion
+from sb3_trust.step.update import Update
 
 KL_COEF_BOUNDS = (1e-4, 1e6)
 
@@ -39,17 +40,17 @@ class NPG(NaturalGradientAlgorithm):
         "is 3, or inf under `textbook`.",
     ] = None
 
-    def _step(self, region: TrustRegion, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
+    def _step(self, update: Update, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
         if self.step_rule == "normalized":
-            return super()._step(region, model, gradient, x)
-        self._log(kl_coef=self.kl_coef)
+            return super()._step(update, model, gradient, x)
+        update.log["kl_coef"] = self.kl_coef
         return x / self.kl_coef if model.curvature(x) > 0 else None
 
-    def _max_kl(self, region: TrustRegion) -> float:
-        return math.inf if self.step_rule == "fixed" else region.radii(self.max_kl_factor)
-
-    def _search(self, region: TrustRegion, origin: Checkpoint, step: Parts) -> Move:
-        move = region.limit(origin, step, self._max_kl(region))
+    def _search(
+        self, region: TrustRegion, origin: Checkpoint, step: Parts, ceilings: Ceilings, must_gain: bool
+    ) -> Move:
+        max_kl = math.inf if self.step_rule == "fixed" else region.radii(self.max_kl_factor)
+        move = region.limit(origin, step, max_kl, ceilings)
         if self.step_rule == "adaptive":
             factor = coefficient_factor(move.proposed_kl, region.radius)
             self.kl_coef = scale_within(self.kl_coef, factor, KL_COEF_BOUNDS)

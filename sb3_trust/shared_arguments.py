@@ -56,7 +56,34 @@ class SharedArguments:
         "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.015 "
         "to 0.03, by the action space, and narrows as updates accumulate; under `textbook` it stays at 0.01.",
     ] = None
-    ent_coef: Annotated[float, rules.FINITE, "The weight of the entropy bonus in the objective."] = 0.0
+    ent_coef: Annotated[
+        float | Schedule, rules.or_schedule(rules.FINITE), "The weight of the entropy bonus in the objective."
+    ] = 0.0
+    cost_limit: Annotated[
+        float | Schedule | dict[str, float | Schedule] | None,
+        rules.LIMITS,
+        "The most that an episode's sum of `info['cost']` may be, on average. A dict gives limits for up to 8 other "
+        "keys of `info`.",
+    ] = None
+    reference_policy: Annotated[
+        Any, rules.ANYTHING, "A policy, a model or a zip's path. The KL to a frozen copy of it is logged."
+    ] = None
+    reference_kl: Annotated[
+        float | Schedule | None,
+        rules.or_schedule(rules.POSITIVE),
+        "The most that KL(π‖reference) may be, on average over the visited states.",
+    ] = None
+    n_critic_rollouts: Annotated[
+        int | Auto,
+        rules.integer(0),
+        "How many of the last rollouts the critic is fitted on, before it gives the advantages. With 0 the "
+        "advantages are the buffer's. None is 8, or 0 if the observations hold images and under `textbook`.",
+    ] = None
+    n_actor_rollouts: Annotated[
+        int | Auto,
+        rules.integer(1),
+        "How many of those rollouts the actor learns from, with importance weights.",
+    ] = None
     objective_terms: Annotated[
         dict[str, Callable[..., Any]] | None,
         rules.FUNCTIONS,

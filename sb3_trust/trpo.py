@@ -6,7 +6,7 @@ from typing import Annotated
 from sb3_trust import arguments as rules
 from sb3_trust.natural_gradient import NaturalGradientAlgorithm
 from sb3_trust.networks.parameters import Checkpoint, Parts
-from sb3_trust.step.region import Move, Position, TrustRegion
+from sb3_trust.step.region import Ceilings, Move, Position, TrustRegion
 
 
 @rules.declared
@@ -24,11 +24,11 @@ class TRPO(NaturalGradientAlgorithm):
     ] = 0.8
     line_search_max_iter: Annotated[int, rules.integer(1), "The most trial steps in one update."] = 20
 
-    def _max_kl(self, region: TrustRegion) -> float:
-        return region.radius
-
-    def _search(self, region: TrustRegion, origin: Checkpoint, step: Parts) -> Move:
+    def _search(
+        self, region: TrustRegion, origin: Checkpoint, step: Parts, ceilings: Ceilings, must_gain: bool
+    ) -> Move:
         def accepts(position: Position) -> bool:
-            return position.kl <= region.radius and position.objective > region.start.objective
+            gains = position.objective > region.start.objective
+            return position.within(region.radius, ceilings) and (gains or not must_gain)
 
         return region.search(origin, step, accepts, self.line_search_shrinking_factor, self.line_search_max_iter)

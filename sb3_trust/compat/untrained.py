@@ -55,3 +55,11 @@ def pass_extractor_to_critic(policy: Any) -> None:
                 target.copy_(source)
         for name, parameter in own.items():
             twins[name].requires_grad_(parameter.requires_grad)
+
+
+def has_only_its_actor_trained(policy: Any) -> bool:
+    """As after cloning another policy's behaviour."""
+    hidden = getattr(getattr(policy, "mlp_extractor", None), "policy_net", nn.Identity()).modules()
+    head = getattr(policy, "value_net", None)
+    trained = any(type(layer) is nn.Linear and not is_untrained(policy, layer) for layer in hidden)
+    return trained and type(head) is nn.Linear and is_untrained(policy, head)

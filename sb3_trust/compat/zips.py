@@ -24,6 +24,7 @@ _NAMES_KEY = "_argument_names"
 Path = str | pathlib.Path | io.BufferedIOBase
 
 _TASK = {"policy", "env", "device", "gamma", "use_sde", "sde_sample_freq", "policy_kwargs", "seed"}
+_TASK |= {"cost_limit", "reference_policy", "reference_kl", "objective_terms"}
 _REPORTING = {"verbose", "tensorboard_log", "stats_window_size"}
 _BUFFER = {"rollout_buffer_class", "rollout_buffer_kwargs"}
 
@@ -100,7 +101,7 @@ class Saved:
         return migrated | changes | given | {"_n_rollouts": 0, "_velocity": None}
 
     def _from_format_1(self) -> dict[str, Any]:
-        """Its running moments become the first entry in the windows of recent rollouts."""
+        """Its running moments become the first entry in the windows of recent rollouts. It had no replay."""
         old = self["_statistics"] or {}
         windows = {name: np.array([[x.mean, np.sqrt(x.var)]]) for name, x in old.items() if name != "quietest"}
         new: dict[str, Any] = {"started": True} if old else {}
@@ -108,7 +109,7 @@ class Saved:
             new["inputs"] = [{"window": windows["features"]}]
         if "returns" in windows:
             new["returns"] = {"window": windows["returns"]}
-        return {"_statistics": new}
+        return {"_statistics": new, "n_critic_rollouts": 0, "n_actor_rollouts": 1}
 
     def _stale_defaults(self, n_envs: int | None, kwargs: dict[str, Any]) -> dict[str, None]:
         """What we chose, and the user left alone, is chosen again if what it was chosen for has changed."""

@@ -31,7 +31,7 @@ class AutogradNetwork:
         self._probe = rollout.probe(min(self.chunk, 64))
         # A parameter that neither side used may yet be used on other samples, as one expert of many is.
         if not all(map(any, zip(*findings.get("uses", [[False]]), strict=True))):
-            reached = th.tensor([self._reached(self.outputs), self._reached(self._values)])
+            reached = th.tensor([self._reached(self.outputs), self._reached(self.values)])
             findings["uses"] = world.stack(reached).any(0).tolist()
         uses = list(zip(self.calls.trainable, *findings["uses"], strict=True))
         self.actor_parameters = [parameter for parameter, actor, _ in uses if actor]
@@ -41,7 +41,7 @@ class AutogradNetwork:
         with self.calls.same_noise(batch):
             return batch.unpadded(self.family.outputs(self.calls.distribution(batch)))
 
-    def _values(self, batch: Batch) -> th.Tensor:
+    def values(self, batch: Batch) -> th.Tensor:
         return batch.unpadded(self.calls.values(batch).reshape(-1, 1))
 
     def _bytes_per_sample(self, batch: Batch) -> float:
@@ -53,7 +53,7 @@ class AutogradNetwork:
             return tensor.detach()
 
         sizes = [sum(4 * x.numel() for x in leaves(batch.tensors()))]
-        for function in (self.outputs, self._values):
+        for function in (self.outputs, self.values):
             with th.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor), self._plain_kernels():
                 outputs = self.calls.recorded(function, batch)
             sizes += [sum(storage.nbytes() for storage in kept.values()), BYTES_PER_OUTPUT * outputs.numel()]
@@ -73,7 +73,7 @@ class AutogradNetwork:
 
     def critic(self, batch: Batch, wanted: Parts) -> Pass:
         with self.calls.frozen([parameter for parameter in self.actor_parameters if parameter not in wanted]):
-            return self._pass(self.calls.recorded(self._values, batch))
+            return self._pass(self.calls.recorded(self.values, batch))
 
     def linearize(self, batch: Batch) -> tuple[Pass, Push]:
         if "twice differentiable" not in self._findings:

@@ -44,6 +44,8 @@ class Network(Protocol):
 
     def outputs(self, batch: Batch) -> th.Tensor: ...
 
+    def values(self, batch: Batch) -> th.Tensor: ...
+
     def actor(self, batch: Batch) -> Pass:
         """A pass whose ``pull`` can be called once."""
 

@@ -1,8 +1,9 @@
 """Sets of parameters as flat vectors, and moves that can be taken back."""
 
 import contextlib
+import copy
 from collections.abc import Iterable, Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch as th
 
@@ -81,3 +82,24 @@ class Checkpoint:
             yield
         finally:
             now.restore()
+
+
+@contextlib.contextmanager
+def undone_on_error(policy: Any) -> Iterator[None]:
+    """Any exception puts the policy's weights and its optimizer back."""
+    weights, optimizer = Checkpoint(state_tensors(policy)), policy.optimizer
+    moments = {
+        parameter: {key: x.clone() if th.is_tensor(x) else copy.deepcopy(x) for key, x in state.items()}
+        for parameter, state in optimizer.state.items()
+    }
+    rates = [group["lr"] for group in optimizer.param_groups]
+    try:
+        yield
+    except BaseException:
+        weights.restore()
+        optimizer.zero_grad()
+        optimizer.state.clear()
+        optimizer.state.update(moments)
+        for group, rate in zip(optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+        raise

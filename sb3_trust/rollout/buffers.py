@@ -51,9 +51,13 @@ class Collected(NamedTuple):
 
     def describes(self, buffer: Any) -> bool:
         """Whether the buffer's advantages and returns are still those that GAE made of these rewards."""
-        return is_stock(buffer, "compute_returns_and_advantage", "get", "_get_samples") and all(
-            np.array_equal(by_step(buffer, getattr(buffer, name)).ravel(), getattr(self, name).ravel())
-            for name in ("advantages", "returns")
+        return (
+            keeps_order(buffer)
+            and is_stock(buffer, "compute_returns_and_advantage")
+            and all(
+                np.array_equal(by_step(buffer, getattr(buffer, name)).ravel(), getattr(self, name).ravel())
+                for name in ("advantages", "returns")
+            )
         )
 
 
@@ -62,6 +66,27 @@ def by_step(buffer: Any, array: np.ndarray) -> np.ndarray:
     if not buffer.generator_ready:
         return array
     return array.reshape(buffer.n_envs, buffer.buffer_size, *array.shape[1:]).swapaxes(0, 1)
+
+
+def as_rows(array: np.ndarray) -> np.ndarray:
+    return array.reshape(-1, *array.shape[2:])
+
+
+def episode_starts(buffer: Any) -> np.ndarray:
+    """As (step, environment). Only a recurrent buffer's ``get`` flattens these."""
+    starts = buffer.episode_starts != 0
+    return by_step(buffer, starts)[..., 0] if buffer.generator_ready and hasattr(buffer, "hidden_states_pi") else starts
+
+
+def write(buffer: Any, advantages: th.Tensor, returns: th.Tensor) -> None:
+    for name, column in (("advantages", advantages), ("returns", returns)):
+        target = by_step(buffer, getattr(buffer, name))
+        target[...] = column.cpu().numpy().reshape(target.shape)
+
+
+def keeps_order(buffer: Any) -> bool:
+    """Whether its samples are its arrays. Otherwise only its own ``get`` knows them, and that shuffles."""
+    return is_stock(buffer, "get", "_get_samples")
 
 
 def check_buffer(buffer: Any) -> None:
@@ -74,12 +99,10 @@ def check_buffer(buffer: Any) -> None:
 
 def read(buffer: Any, device: th.device) -> Rollout:
     """A full buffer, as it is now."""
-    steps, envs, stock = buffer.buffer_size, buffer.n_envs, is_stock(buffer, "get", "_get_samples")
     recurrent = hasattr(buffer, "hidden_states_pi")
-    if stock:
-        leading = 1 if buffer.generator_ready else 2
+    if keeps_order(buffer):
         fields = {
-            name: map_observations(lambda array: array.reshape(-1, *array.shape[leading:]), getattr(buffer, name))
+            name: map_observations(lambda array: as_rows(by_step(buffer, array)), getattr(buffer, name))
             for name in _FIELDS
             if hasattr(buffer, name)
         }
@@ -100,7 +123,6 @@ def read(buffer: Any, device: th.device) -> Rollout:
         array = getattr(buffer, name)
         return by_step(buffer, array).swapaxes(1, 2) if buffer.generator_ready else array
 
-    rows = np.arange(steps * envs)
-    lines = rows.reshape(envs, steps) if buffer.generator_ready else rows.reshape(steps, envs).T
+    starts = episode_starts(buffer).ravel()
     states = {net: (stored(f"hidden_states_{net}"), stored(f"cell_states_{net}")) for net in ("pi", "vf")}
-    return Sequences(fields["observations"], actions, masks, columns, lines, buffer.episode_starts.ravel() != 0, states)
+    return Sequences(fields["observations"], actions, masks, columns, buffer.n_envs, starts, states)

@@ -3,7 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -34,6 +34,8 @@ class Batch(NamedTuple):
     """The rows that the policy is given. For sequences, a padded matrix of (sequence, time)."""
     real: th.Tensor | None = None
     """The positions of ``rows`` in the flattened ``inputs``, if there is padding."""
+    earlier: bool = False
+    """Whether its samples are reused from earlier rollouts."""
 
     def take(self, column: th.Tensor) -> th.Tensor:
         """This batch's part of a tensor with a row for each sample of the rollout."""
@@ -62,16 +64,24 @@ class Batch(NamedTuple):
 
 @dataclass(eq=False)
 class Rollout:
-    """A row for each sample. On the CPU, everything is a view of the buffer that it was read from."""
+    """A row for each sample, one step after another. The newest rollout's ``size`` rows start at ``first``."""
 
     observations: Observations
     actions: th.Tensor
     masks: th.Tensor | None
     columns: dict[str, th.Tensor]
     """A number for each sample, by name: advantages, returns, and the values that were collected."""
+    _: KW_ONLY
+    first: int = 0
+    """How many rows of earlier rollouts come before the newest."""
+    reused: int = 0
+    """How many of those, counting back from ``first``, the actor learns from."""
 
     def __post_init__(self) -> None:
-        self.size, self.device = len(self.actions), self.actions.device
+        self.size, self.device = len(self.actions) - self.first, self.actions.device
+
+    def newest(self, name: str) -> th.Tensor:
+        return self.columns[name][self.first :]
 
     @cached_property
     def on_device(self) -> Any:
@@ -83,34 +93,37 @@ class Rollout:
     @cached_property
     def seed(self) -> int:
         """A number that differs from one rollout to the next, and takes nothing from any generator."""
-        return zlib.crc32(self.columns["returns"].cpu().numpy().tobytes())
+        return zlib.crc32(self.newest("values").cpu().numpy().tobytes())
 
-    def batch(self, rows: np.ndarray) -> Batch:
-        return Batch(self, th.as_tensor(rows, device=self.device), rows)
-
-    def _cut(self, rows: np.ndarray, chunk: int) -> list[Batch]:
-        if len(rows) <= chunk:
-            return [self.batch(rows)]
-        return [self.batch(part) for part in np.array_split(rows, math.ceil(len(rows) / chunk))]
+    def cut(self, rows: np.ndarray, chunk: int, earlier: bool = False) -> list[Batch]:
+        """These rows, in batches of at most ``chunk``."""
+        parts = [rows] if len(rows) <= chunk else np.array_split(rows, math.ceil(len(rows) / chunk))
+        return [Batch(self, th.as_tensor(part, device=self.device), part, None, earlier) for part in parts if len(part)]
 
     def probe(self, count: int) -> Batch:
         """At most ``count`` samples in one batch, to try the policy on."""
         return self.survey(count, count)[0]
 
     def survey(self, chunk: int, count: int) -> list[Batch]:
-        """About ``count`` samples from all over the rollout, in batches of at most ``chunk`` inputs."""
+        """About ``count`` samples from all over the newest rollout, in batches of at most ``chunk`` inputs."""
         if count >= self.size:
             return self.chunks(chunk)
         # Steps of the golden ratio: a fixed stride could meet only some environments, or one time of day.
-        return self._cut(np.unique((np.arange(count) * 0.6180339887 % 1 * self.size).astype(np.int64)), chunk)
+        return self.cut(
+            self.first + np.unique((np.arange(count) * 0.6180339887 % 1 * self.size).astype(np.int64)), chunk
+        )
 
     def chunks(self, chunk: int) -> list[Batch]:
-        """The whole rollout, in batches of at most ``chunk`` inputs."""
-        return self._cut(np.arange(self.size), chunk)
+        """The whole of the newest rollout, in batches of at most ``chunk`` inputs."""
+        return self.cut(np.arange(self.first, self.first + self.size), chunk)
+
+    def reused_chunks(self, chunk: int) -> list[Batch]:
+        return self.cut(np.arange(self.first - self.reused, self.first), chunk, earlier=True)
 
     def subsample(self, chunk: int, factor: int) -> list[Batch]:
-        """A random ``1 / factor`` of the rollout, in batches of at most ``chunk`` inputs."""
-        return self._cut(th.randperm(self.size).numpy()[::factor].copy(), chunk)
+        """As many random samples as make ``1 / factor`` of the newest rollout, from all that the actor learns from."""
+        rows = th.randperm(self.reused + self.size).numpy()[: self.size : factor]
+        return self.cut(self.first - self.reused + rows, chunk)
 
     def minibatches(self, chunk: int, size: int, epochs: int) -> Iterator[list[Batch]]:
         """Each shuffled epoch has ``ceil(self.size / size)`` minibatches of nearly equal size, cut into chunks."""
@@ -118,5 +131,8 @@ class Rollout:
             yield from self._epoch(chunk, size)
 
     def _epoch(self, chunk: int, size: int) -> Iterator[list[Batch]]:
-        for rows in np.array_split(th.randperm(self.size).numpy(), math.ceil(self.size / size)):
-            yield self._cut(rows, chunk)
+        count = math.ceil(self.size / size)
+        newest = np.array_split(self.first + th.randperm(self.size).numpy(), count)
+        reused = np.array_split(self.first - 1 - th.randperm(self.reused).numpy(), count)
+        for own, earlier in zip(newest, reused, strict=True):
+            yield self.cut(own, chunk) + self.cut(earlier, chunk, earlier=True)

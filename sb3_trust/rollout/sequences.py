@@ -19,8 +19,7 @@ class Sequences(Rollout):
     One that is longer than a chunk is cut. ``following`` tells a network where to carry its state across a cut.
     """
 
-    lines: np.ndarray
-    """The rows, as (environment, step)."""
+    n_envs: int
     starts: np.ndarray
     """Whether each row begins an episode."""
     states: dict[str, tuple[np.ndarray, np.ndarray]]
@@ -28,20 +27,20 @@ class Sequences(Rollout):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        lines = np.arange(self.size).reshape(-1, self.n_envs).T
         self._episodes = [
-            episode for line in self.lines for episode in np.split(line, np.flatnonzero(self.starts[line[1:]]) + 1)
+            episode for line in lines for episode in np.split(line, np.flatnonzero(self.starts[line[1:]]) + 1)
         ]
         self._next = np.full(self.size, -1)
         for episode in self._episodes:
             self._next[episode[:-1]] = episode[1:]
-        self._places = self.lines.ravel().argsort()
         self._cuts: dict[int, int] = {}
         """From the first row of each piece that ``chunks`` cut off an episode, to the length of the piece before it."""
 
     def first_states(self, network: str, batch: Batch) -> States:
         """The LSTM state with which each sequence's first row was collected, as (layer, sequence, unit)."""
         first = batch.inputs[:, 0]
-        env, step = np.divmod(self._places[first], self.lines.shape[1])
+        step, env = np.divmod(first, self.n_envs)
         hidden, cell = (
             th.as_tensor(stored[step, :, env] * ~self.starts[first, None, None], device=self.device)
             for stored in self.states[network]

@@ -41,9 +41,14 @@ class Rewards:
             return Rewards(np.append(self.sizes[:-1], max(self.sizes[-1], size)), not ended, last, patience)
         return Rewards(extended(self.sizes, size) if size else self.sizes, bool(size and not ended), last, patience)
 
+    @property
+    def are_known(self) -> bool:
+        """Whether the newest rollout's advantages, on every rank, are those of the rewards that we saw."""
+        return self.last is not None
+
     def largest_value(self, gamma: float) -> float:
         """The discounted sum of the largest reward that two recent spans have shown."""
-        if self.last is None or gamma == 1:
+        if not self.are_known or gamma == 1:
             return math.inf
         return 0.0 if self.sizes is None else float(np.sort(self.sizes)[-2:][0]) / (1 - gamma)
 

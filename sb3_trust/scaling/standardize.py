@@ -92,8 +92,6 @@ class InputScaling:
         for module, scale in self._starts.items():
             if scale.weight in values and is_untrained(self._network.policy, module):
                 scale.to_raw(values)
-
-    def begin_shrinking(self) -> None:
         self._sizes = [self._weight_sizes(group) for group in self._groups]
 
     def shrinking(self, parameters: list[th.Tensor]) -> Parts:
@@ -125,15 +123,20 @@ class InputScaling:
 
 
 def scale_values(
-    policy: Any, rollout: Rollout, saved: dict[str, Any], largest_value: float, may_move: bool, world: World
-) -> tuple[float, dict[str, Any]]:
-    """The unit of values, and what to keep for the next update.
+    policy: Any,
+    columns: dict[str, th.Tensor],
+    saved: dict[str, Any],
+    largest_value: float,
+    may_move: bool,
+    world: World,
+) -> tuple[float, bool, dict[str, Any]]:
+    """The unit of values, whether the value head was changed, and what to keep for the next update.
 
     If it ``may_move``, an untrained value head starts in that unit. And a critic whose values are far larger than
     the rewards can explain, as after a wild reward or a change of unit, is scaled back together with its targets.
     """
-    columns = np.stack([rollout.columns[name].cpu().numpy() for name in ("returns", "values")]).astype(np.float64)
-    newest = summary(without_outliers(columns.T), world)
+    table = np.stack([columns[name].cpu().numpy() for name in ("returns", "values")]).astype(np.float64)
+    newest = summary(without_outliers(table.T), world)
     head: Any = getattr(policy, "value_net", None)
     size = float(np.hypot(*newest[:, 1]))
     movable = may_move and is_head(head)
@@ -142,14 +145,14 @@ def scale_values(
     returns = Returns(**saved).observe(factor * newest[:, :1])
     unit = returns.unit(largest_value)
     if factor != 1:
-        rollout.columns["returns"] = factor * rollout.columns["returns"]
+        columns["returns"] = factor * columns["returns"]
     if untrained:
-        head.weight.mul_(unit)
+        head.weight.mul_(unit / 10)
         head.bias.fill_(factor * newest[0, 0])
     elif factor != 1:
         head.weight.mul_(factor)
         head.bias.mul_(factor)
-    return unit or 1.0, vars(returns)
+    return unit or 1.0, untrained or factor != 1, vars(returns)
 
 
 def head_scales(head: Any, unit: th.Tensor) -> list[OutputScale]:

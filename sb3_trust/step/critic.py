@@ -1,73 +1,121 @@
-"""The critic's loss, and its fit."""
+"""Critics: their loss, their fit, and the advantages that they give."""
 
-import contextlib
 import math
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
+import numpy as np
 import torch as th
 
 from sb3_trust.distributed.world import World
 from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Parts
-from sb3_trust.rollout.data import Batch, Rollout
+from sb3_trust.rollout.data import Batch, Rollout, leaves
+from sb3_trust.rollout.replay import Replay, discounted_sums
 from sb3_trust.scaling.coordinates import Coordinates
 from sb3_trust.step.descent import descend
-from sb3_trust.step.region import TrustRegion
+
+TRACE = 0.95
+"""The λ of a critic's own targets, when it is fitted on several rollouts."""
+OUTLIER = 5.0
+"""Where values have a unit, an error or a gradient over this many counts only as this many."""
 
 
 class ValueLoss:
     """coef·((V − target) / unit)², with V kept within ``clip`` of the collected value if that is given."""
 
     def __init__(
-        self, network: Network, unit: float, coef: float = 1.0, clip: float | None = None, target: str = "returns"
+        self, network: Network, targets: th.Tensor, unit: float | None, coef: float = 1.0, clip: float | None = None
     ) -> None:
-        self._network, self._unit, self._coef, self._clip, self._target = network, unit, coef, clip, target
-        self._squares: th.Tensor | float = 0.0
-        self._count = 0
+        self._network, self._targets, self._coef, self._clip = network, targets, coef, clip
+        self.unit, self.largest = (1.0, math.inf) if unit is None else (unit, OUTLIER)
+        self._errors: list[th.Tensor] = []
 
     def add_gradient(self, batch: Batch, scale: float, into: Parts) -> None:
-        forward, columns = self._network.critic(batch, into), batch.rollout.columns
-        values, targets = forward.outputs.view(-1), batch.take(columns[self._target])
-        slope = error = (values - targets) / self._unit
+        if batch.earlier:
+            return
+        forward = self._network.critic(batch, into)
+        values, targets, largest = forward.outputs.view(-1), batch.take(self._targets), self.largest * self.unit
+        slope = error = values - targets
         if self._clip is not None:
-            old = batch.take(columns["values"])
-            error = (old + (values - old).clamp(-self._clip, self._clip) - targets) / self._unit
+            old = batch.take(batch.rollout.columns["values"])
+            error = old + (values - old).clamp(-self._clip, self._clip) - targets
             slope = error * ((values - old).abs() <= self._clip)
-        self._squares += error.dot(error)
-        self._count += len(error)
-        forward.pull(slope.view(-1, 1) * (2 * self._coef * scale / self._unit), into)
+        self._errors.append(error)
+        forward.pull(slope.clamp(-largest, largest).mul_(2 * self._coef * scale / self.unit**2).view(-1, 1), into)
 
     def mean(self, rollout: Rollout, world: World) -> float:
         """The squared error over all minibatches, in the reward's units. With no fit, that of the collected values."""
-        if not self._count:
-            return float(world.mean((rollout.columns["values"] - rollout.columns[self._target]).square().mean()))
-        return float(world.mean(th.as_tensor(self._squares).double() / self._count)) * self._unit**2
+        errors = th.cat(self._errors) if self._errors else rollout.newest("values") - rollout.newest("returns")
+        return float(world.mean(errors.double().square().mean()))
 
 
-def fit_critic(
-    region: TrustRegion,
-    coordinates: Coordinates,
-    unit: float | None,
+class Critic(NamedTuple):
+    """The network that predicts the sum of the rewards with this name, and the scales that it learns in."""
+
+    name: str
+    network: Network
+    coordinates: Coordinates = Coordinates()
+    unit: float | None = None
+    rescaled: bool = False
+    """Whether its values have changed since the last fit."""
+
+    def fit(self, rollout: Rollout, targets: th.Tensor, minibatches: Iterable[list[Batch]], world: World) -> float:
+        """Step the parameters that are the critic's alone towards ``targets``, and return the value loss."""
+        loss, network = ValueLoss(self.network, targets, self.unit), self.network
+        losses = {"value loss": loss.add_gradient}
+        descend(network, network.critic_parameters, losses, minibatches, self.coordinates, 2 * loss.largest, world)
+        return loss.mean(rollout, world)
+
+    def values(self, rollout: Rollout, start: int = 0) -> np.ndarray:
+        """Of all the rollout's observations from this row on."""
+        batches = rollout.cut(np.arange(start, len(leaves(rollout.observations)[0])), self.network.chunk)
+        return th.cat([self.network.values(batch) for batch in batches]).cpu().numpy().ravel()
+
+
+class Estimate(NamedTuple):
+    """For every row of a replay."""
+
+    advantages: th.Tensor
+    values: th.Tensor
+    loss: float
+
+
+def estimate(
+    critic: Critic,
+    replay: Replay,
+    rollout: Rollout,
+    ratios: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
     epochs: int,
     batch_size: int,
-    max_kl: float,
-) -> float:
-    """Fit the parameters that are the critic's alone to the returns, and return the value loss.
+    world: World,
+) -> Estimate:
+    """Fit the critic on the replay, and only then compute the advantages.
 
-    The fit is measured like any move, since an actor can read the critic's weights behind a ``detach``.
+    ``ratios`` are π_old / μ, where μ drew the action. The targets are V-trace's (Espeholt et al., 2018): a sum of TD
+    errors that is cut short wherever π_old would now act otherwise. The advantages are GAE's, cut short likewise.
     """
-    network, rollout = region.network, region.rollout
-    loss, parameters = ValueLoss(network, unit or 1.0), network.critic_parameters
-    minibatches = rollout.minibatches(network.chunk, batch_size, epochs)
-    # Where values have a unit, a gradient this long is an outlier's, which would fill Adam's memory for a long time.
-    max_grad_norm = math.inf if unit is None else 10.0
-    with contextlib.nullcontext() if network.critic_is_apart else region.confined(parameters, max_kl):
-        descend(
-            network,
-            parameters,
-            {"value loss": loss.add_gradient},
-            minibatches,
-            coordinates,
-            max_grad_norm,
-            region.world,
-        )
-    return loss.mean(rollout, region.world)
+    name, cuts, goes_on = critic.name, np.minimum(ratios, 1), gamma * ~replay.arrays["dones"]
+    known = 0 if critic.rescaled else rollout.first
+    values = np.concatenate([replay.notes[name].ravel() if known else [], critic.values(rollout, known)])
+    corrections = discounted_sums(cuts * replay.errors(name, values, gamma), max(TRACE, gae_lambda) * cuts * goes_on)
+    targets = _column(values[: cuts.size] + corrections.ravel(), rollout)
+    loss = critic.fit(rollout, targets, _recent_minibatches(rollout, critic.network.chunk, batch_size, epochs), world)
+
+    values = critic.values(rollout)
+    replay.notes[name] = values[: cuts.size].reshape(cuts.shape)
+    advantages = discounted_sums(replay.errors(name, values, gamma), gae_lambda * goes_on * np.roll(cuts, -1, axis=0))
+    return Estimate(_column(advantages, rollout), _column(replay.notes[name], rollout), loss)
+
+
+def _column(array: np.ndarray, rollout: Rollout) -> th.Tensor:
+    return th.as_tensor(array.ravel(), dtype=th.float32, device=rollout.device)
+
+
+def _recent_minibatches(rollout: Rollout, chunk: int, size: int, epochs: int) -> Iterator[list[Batch]]:
+    """As many as epochs over the newest rollout would have. A row's chance rises in step with its position."""
+    count = math.ceil(rollout.size / size)
+    draws = th.rand(epochs * count, rollout.size // count, dtype=th.float64).sqrt_().mul_(len(rollout.actions)).long()
+    return (rollout.cut(rows, chunk) for rows in draws.numpy())

@@ -34,7 +34,7 @@ def descend(
     optimizer.zero_grad()
     for minibatch in minibatches:
         gradient.flat.zero_()
-        scale = 1 / sum(len(batch.rows) for batch in minibatch)
+        scale = 1 / sum(len(batch.rows) for batch in minibatch if not batch.earlier)
         for batch in minibatch:
             for add_gradient in losses.values():
                 add_gradient(batch, scale, gradient.parts)

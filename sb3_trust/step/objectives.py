@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch as th
 
+from sb3_trust.distributed.world import World
 from sb3_trust.networks.calls import PolicyCalls
 from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Parts
@@ -39,7 +40,9 @@ class Term(Protocol):
 
 
 class Surrogate:
-    """L = r·A. Two options limit how hard a sample pulls once its ratio has moved, and leave the value as it is.
+    """L = r·A, the one kind of term that samples reused from earlier rollouts add to.
+
+    Two options limit how hard a sample pulls once its ratio has moved, and leave the value as it is.
 
     ``clip`` is PPO's clipping. Past ``max_ratio``, c, the gradient is that of c·log r: r·A can grow exponentially in
     a step whose KL grows quadratically, so a network that can single out one state would move that state very far.
@@ -71,6 +74,20 @@ class Divergence:
 
     def gradient(self, point: Point, weight: float, into: Parts) -> th.Tensor:
         return point.family.kl_gradient(point.old_outputs(), point.outputs)
+
+
+class ReferenceDivergence:
+    """KL(π ‖ reference), given the reference's outputs for a batch."""
+
+    def __init__(self, reference: Callable[[Batch], th.Tensor]) -> None:
+        self._reference = reference
+
+    def values(self, point: Point) -> th.Tensor:
+        return point.family.kl(point.outputs, self._reference(point.batch).to(point.outputs.dtype))
+
+    def gradient(self, point: Point, weight: float, into: Parts) -> th.Tensor:
+        reference = self._reference(point.batch).to(point.outputs.dtype)
+        return th.autograd.functional.vjp(lambda x: point.family.kl(x, reference).sum(), point.outputs)[1]
 
 
 class Entropy:
@@ -131,15 +148,18 @@ def entropy_term(calls: PolicyCalls, ent_coef: float) -> Term:
     return TorchTerm("entropy", calls, entropy)
 
 
-def users_term(
-    name: str, function: Callable[..., Any], calls: PolicyCalls, old: OldPolicy, advantages: th.Tensor
-) -> Term:
+def users_term(name: str, function: Callable[..., Any], calls: PolicyCalls, old: OldPolicy) -> Term:
     def call(batch: Batch) -> Any:
-        columns = (batch.padded(x).float() for x in (advantages, batch.rollout.columns["returns"], old.log_probs))
+        stored = batch.rollout.columns
+        columns = (batch.padded(x).float() for x in (stored["advantages"], stored["returns"], old.log_probs))
         given = batch.tensors(), calls.actions(batch), *columns, calls.arguments(batch)
         return function(calls.policy, Samples(*given))  # type: ignore[arg-type]
 
     return TorchTerm(name, calls, call)
+
+
+def applies(term: Term, batch: Batch) -> bool:
+    return not batch.earlier or isinstance(term, Surrogate)
 
 
 class Objective(NamedTuple):
@@ -151,12 +171,25 @@ class Objective(NamedTuple):
     def having(self, **terms: tuple[float, Term]) -> "Objective":
         return self._replace(terms=self.terms | terms)
 
+    def weighted(self, weights: dict[str, float]) -> "Objective":
+        return self.having(**{name: (weight, self.terms[name][1]) for name, weight in weights.items()})
+
+    def has_signal(self, world: World) -> bool:
+        """Whether anything but the KL pulls the policy, on any rank."""
+        terms = [term for weight, term in self.terms.values() if weight and not isinstance(term, Divergence)]
+        pulls = any(not isinstance(term, Surrogate) or term.advantages.any() for term in terms)
+        return bool(world.mean(th.tensor(float(pulls))))
+
+    def of(self, name: str) -> "Objective":
+        """One of its terms alone."""
+        return self._replace(terms={name: (1.0, self.terms[name][1])})
+
     def add_gradient(self, batch: Batch, scale: float, into: Parts, dtype: th.dtype = th.float32) -> None:
         """Add ``scale`` times the gradient in the parameters, summed over the batch."""
         forward = self.network.actor(batch)
         point, cotangent = Point(self.old, batch, forward.outputs.to(dtype)), None
         for weight, term in self.terms.values():
-            if weight and (gradient := term.gradient(point, scale * weight, into)) is not None:
+            if weight and applies(term, batch) and (gradient := term.gradient(point, scale * weight, into)) is not None:
                 if cotangent is None:
                     cotangent = gradient * (scale * weight)
                 else:

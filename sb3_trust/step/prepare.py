@@ -3,7 +3,8 @@
 Together they may use a quarter of the radius, and they count in the update's KL.
 """
 
-from typing import Any, NamedTuple
+import contextlib
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -13,66 +14,82 @@ from sb3_trust.compat.switches import training_mode
 from sb3_trust.networks.families import Gaussian
 from sb3_trust.networks.network import Findings
 from sb3_trust.networks.parameters import Checkpoint, state_tensors
+from sb3_trust.rollout.data import Rollout
 from sb3_trust.scaling.coordinates import Coordinates
 from sb3_trust.scaling.standardize import InputScaling, head_scales, scale_values, survey
-from sb3_trust.step.objectives import Point
+from sb3_trust.step.critic import Critic
+from sb3_trust.step.objectives import Point, Surrogate
 from sb3_trust.step.region import TrustRegion
 
 SHARE = 0.25
 _EVIDENCE_COLUMNS = 16
 
 
-class Scales(NamedTuple):
-    coordinates: Coordinates = Coordinates()
-    value_unit: float | None = None
+def confined_critic(region: TrustRegion) -> contextlib.AbstractContextManager[None]:
+    """A block that changes the critic is measured like any move: an actor can read its weights behind a ``detach``."""
+    network = region.network
+    return region.confined([] if network.critic_is_apart else network.critic_parameters, SHARE * region.radius)
 
 
 def standardize(
-    region: TrustRegion, statistics: dict[str, Any], largest_value: float, findings: Findings
-) -> tuple[Scales, dict[str, Any]]:
-    """Add the rollout to the statistics, and bring the weights into line. Returns the scales and new statistics."""
-    network, policy, world = region.network, region.network.policy, region.world
-    batches = survey(region.rollout, network.chunk)
+    critic: Critic,
+    region: TrustRegion,
+    columns: dict[str, th.Tensor],
+    statistics: dict[str, Any],
+    largest_value: float,
+    findings: Findings,
+    rollout: Rollout | None = None,
+) -> tuple[Critic, dict[str, Any]]:
+    """Add the newest rollout to the statistics, and bring the weights into line with them.
+
+    Returns the critic with its scales, which cover the actor too, and the new statistics. ``columns`` has the
+    critic's values and returns. A critic with a network of its own comes with the ``rollout`` that it reads.
+    """
+    network, policy, world = critic.network, critic.network.policy, region.world
+    is_policys, max_kl = network is region.network, SHARE * region.radius
+    batches = survey(rollout or region.rollout, network.chunk)
     points = [Point(region.old, batch, region.old.outputs(batch)) for batch in batches]
-    gradients = np.concatenate([_sample_gradients(region, point) for point in points])
+    gradients = _sample_gradients(points, region.rollout)
     inputs = InputScaling(network, batches, gradients, statistics.get("inputs", []), findings, world)
 
-    learns = any(group["lr"] for group in policy.optimizer.param_groups)
-    critic, actor, max_kl = network.critic_parameters * learns, network.actor_parameters, SHARE * region.radius
-    free = network.critic_is_apart
-    with region.confined([] if free else critic, max_kl):
-        head_is_critics = any(p in set(critic) for p in getattr(policy, "value_net", policy).parameters())
-        unit, returns = scale_values(
-            policy, region.rollout, statistics.get("returns", {}), largest_value, head_is_critics, world
+    own = network.critic_parameters if any(group["lr"] for group in policy.optimizer.param_groups) else []
+    with confined_critic(region) if is_policys else contextlib.nullcontext():
+        has_head = not set(own).isdisjoint(getattr(policy, "value_net", policy).parameters())
+        unit, moved, returns = scale_values(
+            policy, columns, statistics.get("returns", {}), largest_value, has_head, world
         )
         if "returns" not in statistics:
-            inputs.start(critic)
-    if not statistics.get("started") and region.radius:
-        with region.confined(actor, max_kl):
-            inputs.start(actor)
-    inputs.begin_shrinking()
-    for parameters in (critic, actor if region.radius else []):
-        while step := inputs.shrinking(parameters):
-            if free and parameters is critic:
-                Checkpoint(step).move(step, 1)
-            elif region.limit(Checkpoint(step), step, max(max_kl, region.position.kl)).fraction < 1:
-                break
-
+            inputs.start(own)
+        while step := inputs.shrinking(own):
+            Checkpoint(step).move(step, 1)
+            moved = True
     heads = head_scales(getattr(policy, "value_net", None), th.tensor([unit], device=region.rollout.device))
-    if isinstance(network.family, Gaussian):  # Its mean is measured in units of two standard deviations.
+
+    if is_policys and region.radius:
+        if not statistics.get("started"):
+            with region.confined(network.actor_parameters, max_kl):
+                inputs.start(network.actor_parameters)
+        while step := inputs.shrinking(network.actor_parameters):
+            if region.limit(Checkpoint(step), step, max(max_kl, region.position.kl)).fraction < 1:
+                break
+    if is_policys and isinstance(network.family, Gaussian):  # Its mean is measured in two standard deviations.
         log_std = world.mean(th.cat([point.outputs.chunk(2, dim=1)[1] for point in points]).mean(0))
         heads += head_scales(getattr(policy, "action_net", None), 2 * log_std.exp().float())
-    scales = Scales(Coordinates([*inputs.scales, *heads]), unit)
-    return scales, statistics | {"inputs": inputs.state(), "returns": returns}
+    critic = critic._replace(coordinates=Coordinates([*inputs.scales, *heads]), unit=unit, rescaled=moved)
+    return critic, statistics | {"inputs": inputs.state(), "returns": returns}
 
 
-def _sample_gradients(region: TrustRegion, point: Point) -> np.ndarray:
+def _sample_gradients(points: list[Point], rollout: Rollout) -> np.ndarray:
     """Each sample's gradient of the surrogate in the policy's outputs, added up into a few columns."""
-    gradients: Any = region.objective.terms["surrogate"][1].gradient(point, 1, {})
-    if gradients.shape[1] > _EVIDENCE_COLUMNS:
-        gradients = pad(gradients, (0, -gradients.shape[1] % _EVIDENCE_COLUMNS))
-        gradients = gradients.view(len(gradients), -1, _EVIDENCE_COLUMNS).sum(1)
-    return gradients.double().cpu().numpy()
+    advantages = rollout.columns["advantages"] - rollout.newest("advantages").mean()
+    surrogate, parts = Surrogate(advantages / advantages.abs().mean().clamp(min=1e-30)), []
+    for point in points:
+        gradients = surrogate.gradient(point, 1, {})
+        if gradients.shape[1] > _EVIDENCE_COLUMNS:
+            gradients = pad(gradients, (0, -gradients.shape[1] % _EVIDENCE_COLUMNS))
+            gradients = gradients.view(len(gradients), -1, _EVIDENCE_COLUMNS).sum(1)
+        parts.append(gradients)
+    return th.cat(parts).double().cpu().numpy()
 
 
 def refresh_running_statistics(region: TrustRegion) -> None:

@@ -1,7 +1,6 @@
 """The local model behind a natural-gradient step: a linear objective and a quadratic KL."""
 
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch as th
@@ -33,7 +32,7 @@ class QuadraticModel:
         self._input, self._output = self._vector(), self._vector()  # Reused, since making their views takes time.
         self._coordinates = coordinates.within(self._input.parts)
         self._sample = region.chunks
-        if sub_sampling_factor > 1:
+        if sub_sampling_factor > 1 or region.rollout.reused:
             self._sample = region.rollout.subsample(region.network.chunk, sub_sampling_factor)
         self._kept: tuple[Batch, _Linearized] | None = None
 
@@ -52,9 +51,8 @@ class QuadraticModel:
         return self._output.flat.double()
 
     def gradient(self, objective: Objective) -> th.Tensor:
-        """On the whole rollout."""
         self._output.flat.zero_()
-        for batch in self._region.chunks:
+        for batch in (*self._region.chunks, *self._region.reused_chunks):
             objective.add_gradient(batch, 1 / self._region.rollout.size, self._output.parts, th.float64)
         gradient = self._reduced()
         require_finite_gradient(self._output, self._region.network.policy, "policy objective")
@@ -68,32 +66,25 @@ class QuadraticModel:
             self._kept = batch, _Linearized(forward, push, self._region.network.family.fisher(forward.outputs.double()))
         return self._kept[1]
 
-    def _through(self, batch: Batch, direction: Parts, into: Parts | None, weight: float) -> th.Tensor:
-        """Returns weight·vᵀJᵀHJv on one batch, and adds weight·JᵀHJv to ``into`` if there is one."""
-        forward, push, fisher = self._linearized(batch)
-        tangent = push(direction).double()
-        cotangent = fisher(tangent).mul_(weight)
-        if into is not None:
-            forward.pull(cotangent.float(), into)
-        return (tangent * cotangent).sum()
-
     def fisher_product(self, direction: th.Tensor) -> th.Tensor:
         """F·direction, on the subsample."""
-        raw = self.to_raw(direction)
+        raw, weight = self.to_raw(direction), 1 / sum(len(batch.rows) for batch in self._sample)
         self._output.flat.zero_()
         for batch in self._sample:
-            self._through(batch, raw, self._output.parts, 1 / _count(self._sample))
+            forward, push, fisher = self._linearized(batch)
+            forward.pull(fisher(push(raw).double()).mul_(weight).float(), self._output.parts)
         return self._reduced()
 
     def curvature(self, direction: th.Tensor) -> float:
-        """directionᵀ·F·direction, on the whole rollout."""
-        length = float(direction.norm())
-        if not 0 < length < math.inf:
-            return 0.0
-        raw, region = self.to_raw(direction / length), self._region
-        terms = [self._through(batch, raw, None, 1 / region.rollout.size) for batch in region.chunks]
-        return float(region.world.mean(th.stack(terms).sum())) * length * length
+        """directionᵀ·F·direction, on the whole of the newest rollout."""
+        return float(self.curvatures(direction[None])) if 0 < float(direction.norm()) < math.inf else 0.0
 
-
-def _count(batches: Iterable[Batch]) -> int:
-    return sum(len(batch.rows) for batch in batches)
+    def curvatures(self, directions: th.Tensor) -> th.Tensor:
+        """The same for every pair of rows."""
+        region, lengths = self._region, directions.norm(dim=1).clamp(min=1e-300)
+        total = directions.new_zeros(len(directions), len(directions))
+        for batch in region.chunks:
+            _, push, fisher = self._linearized(batch)
+            tangents = [push(self.to_raw(row)).double() for row in directions / lengths[:, None]]
+            total += th.stack([x.flatten() for x in tangents]) @ th.stack([fisher(x).flatten() for x in tangents]).T
+        return region.world.mean(total / region.rollout.size) * th.outer(lengths, lengths)

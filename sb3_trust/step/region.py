@@ -2,16 +2,22 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch as th
 
 from sb3_trust.distributed.world import World
+from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Checkpoint, Parts
 from sb3_trust.optim import backtrack
-from sb3_trust.rollout.data import Batch
-from sb3_trust.step.objectives import Divergence, Objective, Point
+from sb3_trust.rollout.data import Batch, Rollout
+from sb3_trust.step.objectives import Divergence, Objective, Point, Term, applies
+from sb3_trust.step.old_policy import OldPolicy
+
+Ceilings = Mapping[str, float]
+"""The most that some terms may be, by name."""
+NO_CEILINGS: Ceilings = {}
 
 
 class Position(NamedTuple):
@@ -26,6 +32,9 @@ class Position(NamedTuple):
     effective_samples: float
     """mean(r)² / mean(r²): the share of the samples that still counts."""
 
+    def within(self, max_kl: float, ceilings: Ceilings) -> bool:
+        return self.kl <= max_kl and all(self.terms[name] <= ceiling for name, ceiling in ceilings.items())
+
 
 class Move(NamedTuple):
     fraction: float = 0.0
@@ -36,27 +45,47 @@ class Move(NamedTuple):
 
 
 class TrustRegion:
-    """The policies within a KL of ``radius`` of the old one. ``position`` is where the policy was last measured."""
+    """The policies within a KL of ``radius`` of the one that ``network`` is now.
 
-    def __init__(self, objective: Objective, chunks: list[Batch], radius: float, world: World) -> None:
-        self.objective, self.chunks, self.radius, self.world = objective, chunks, radius, world
-        self.network, self.old, self.rollout = objective.network, objective.old, chunks[0].rollout
-        self.start = self.position = self._measure(self.old.outputs)
-        if not math.isfinite(self.start.kl + self.start.approx_kl):
+    ``position`` is where the policy was last measured.
+    """
+
+    def __init__(self, network: Network, rollout: Rollout, radius: float, world: World) -> None:
+        self.network, self.rollout, self.radius, self.world = network, rollout, radius, world
+        self.chunks, self.reused_chunks = rollout.chunks(network.chunk), rollout.reused_chunks(network.chunk)
+        self.old = OldPolicy(network, rollout, self.chunks)
+        if not self.old.log_probs[rollout.first :].isfinite().all():
             raise ValueError("The policy's action distribution is not finite on this rollout, so it cannot be updated.")
+        self.objective = Objective(network, self.old, {})
+        self.start = self.position = Position({}, 0.0, 0.0, 0.0, 0.0, 1.0)
+
+    def aim(self, terms: dict[str, tuple[float, Term]]) -> None:
+        """Set the objective. ``start`` is then its value at the old policy."""
+        self.objective, moved = self.objective.having(**terms), self.position.kl
+        self.start = self.position = self._measure(self.old.outputs)
         for name, value in self.start.terms.items():
             if not math.isfinite(value):
                 raise ValueError(f"The objective's term {name!r} is {value} on this rollout, so there is no update.")
+        if moved:
+            self.measure()
 
     def _measure(self, outputs: Callable[[Batch], th.Tensor]) -> Position:
-        terms, rows = self.objective.terms, []
+        terms = self.objective.terms
+        largest, sums = [], th.zeros(4 + len(terms), dtype=th.float64, device=self.rollout.device)
         for batch in self.chunks:
             point = Point(self.old, batch, outputs(batch).double())
             ratio, kl = point.ratio, Divergence().values(point)
             columns = [kl, ratio - 1 - point.log_ratio, ratio, ratio**2, *(x.values(point) for _, x in terms.values())]
-            rows.append(th.cat([kl.max()[None], th.stack(columns).sum(1) / self.rollout.size]))
-        table = th.stack(rows)
-        ranks = self.world.stack(th.cat([table[:, :1].amax(0), table[:, 1:].sum(0)])).cpu()
+            sums += th.stack(columns).sum(1)
+            largest.append(kl.max())
+        for batch in self.reused_chunks if terms else ():
+            point = Point(self.old, batch, outputs(batch).double())
+            for index, (_, term) in enumerate(terms.values(), start=4):
+                if applies(term, batch):
+                    sums[index] += term.values(point).sum()
+        ranks = (
+            self.world.stack(th.cat([th.stack(largest).amax(0, keepdim=True), sums / self.rollout.size])).cpu().numpy()
+        )
         kl, approx_kl, first, second, *means = ranks[:, 1:].mean(0).tolist()
         return Position(
             terms=dict(zip(terms, means, strict=True)),
@@ -70,11 +99,6 @@ class TrustRegion:
     def measure(self) -> Position:
         self.position = self._measure(self.network.outputs)
         return self.position
-
-    def has_signal(self) -> bool:
-        """Whether the objective depends on the policy at all."""
-        others = any(weight for name, (weight, _) in self.objective.terms.items() if name != "surrogate")
-        return others or bool(self.world.mean(self.rollout.columns["advantages"].any().float()))
 
     def radii(self, count: float) -> float:
         """``count`` times the radius. Infinitely many are no limit, even where a schedule has made the radius 0."""
@@ -103,9 +127,9 @@ class TrustRegion:
                     )
         return Move(*search, proposed_kl=kls[0])
 
-    def limit(self, origin: Checkpoint, step: Parts, max_kl: float) -> Move:
-        """Take as much of ``step`` as keeps the KL finite and at most ``max_kl``."""
-        return self.search(origin, step, lambda position: position.kl <= max_kl, factor=0.8, max_trials=40)
+    def limit(self, origin: Checkpoint, step: Parts, max_kl: float, ceilings: Ceilings = NO_CEILINGS) -> Move:
+        """Take as much of ``step`` as keeps the KL finite and at most ``max_kl``, and the terms under any ceilings."""
+        return self.search(origin, step, lambda position: position.within(max_kl, ceilings), factor=0.8, max_trials=40)
 
     @contextlib.contextmanager
     def confined(self, tensors: Iterable[th.Tensor], max_kl: float) -> Iterator[None]:

@@ -55,8 +55,10 @@ def close(actual, expected, tolerance):
 def check_products(model):
     names = actor_names(model)
     gradient, hessian = dense(collect(model), names)
-    with th.no_grad():
-        region = model._trust_region()
+    with model._all_or_nothing() as update:
+        region = update.begin(model._network, 0.01)
+        region.aim(update.objective(model.ent_coef))
+        update.report({})
         quadratic = QuadraticModel(region, Coordinates(), 1)
         close(quadratic.gradient(region.objective), gradient, 1e-4)
         for direction in th.randn(3, len(gradient)).double():

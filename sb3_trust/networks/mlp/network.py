@@ -44,6 +44,9 @@ class MlpNetwork:
     def outputs(self, batch: Batch) -> th.Tensor:
         return self.actor(batch).outputs
 
+    def values(self, batch: Batch) -> th.Tensor:
+        return self._mlp.critic.forward(self.features(batch))[-1]
+
     def actor(self, batch: Batch) -> Pass:
         return self.linearize(batch)[0]
 

@@ -1,0 +1,80 @@
+"""The mean cost of an episode: its estimate, and how hard an update must push to keep it under its limit."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_trust.distributed.world import World
+from sb3_trust.step.constraints import Constraint
+
+WINDOW_SAMPLES = 3072
+"""The estimate covers whole episodes' worth of steps, and at least this many samples."""
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What is known of one cost."""
+
+    running: Any = 0.0
+    """The cost and the length of each environment's episode so far, as two rows."""
+    recent: Any = ()
+    """For the last rollouts, newest first: the cost of a step, and the number, cost and length of ended episodes."""
+    length: float = 0.0
+    """The mean length of an episode."""
+    estimate: float = 0.0
+    average: float | None = None
+    """A slow average of the estimate."""
+    variance: float = 0.0
+    """Of the estimate about that average, while it is near the limit."""
+    pressure: float = 0.0
+    """From 0 to 1: what past updates have shown to be needed, besides the predicted change, to hold the cost."""
+
+    def observe(self, costs: np.ndarray, dones: np.ndarray, continues: bool, world: World) -> "Budget":
+        """Add a rollout, given as (step, environment)."""
+        steps, envs = costs.shape
+        same = continues and np.shape(self.running) == (2, envs)
+        totals = np.stack([costs, np.ones_like(costs)]).cumsum(1) + (self.running[:, None] if same else 0)
+        ended = np.where(dones.any(0), totals[:, steps - 1 - dones[::-1].argmax(0), np.arange(envs)], 0)
+        running = totals[:, -1] - ended
+        own = th.tensor([costs.mean(), dones.sum(), *ended.sum(1), running[1].mean()], dtype=th.float64)
+        *newest, unfinished = world.mean(own).tolist()
+        recent = [tuple(newest), *self.recent]
+
+        rollouts = max(WINDOW_SAMPLES / (costs.size * world.size), 1)
+        _, count, _, length = np.sum(recent[: math.ceil(max(rollouts, self.length / steps))], axis=0)
+        length = max(length / count if count else self.length, unfinished if not count else 0)
+        # A whole number of episodes, so that a cost that comes at one stage of them is counted as often as it comes.
+        span = math.ceil(rollouts * steps / length) * length / steps
+        recent = recent[: math.ceil(2 * span)]
+        weights = np.clip(span - np.arange(len(recent)), 0, 1)
+        estimate = length * float(np.average([rate for rate, *_ in recent], weights=weights))
+        return replace(self, running=running, recent=recent, length=length, estimate=estimate)
+
+    def mean_episode_cost(self) -> float:
+        """Of the episodes that ended lately."""
+        _, count, cost, _ = np.sum(self.recent, axis=0)
+        return float(cost / count) if count else math.nan
+
+    def steer(self, limit: float, advantages: th.Tensor, start: float) -> tuple["Budget", Constraint]:
+        """The constraint on the cost's surrogate, which is ``start`` now, and is for one step.
+
+        The surrogate's prediction is noisy and too hopeful, so a controller corrects it from the costs that follow.
+        It aims below the limit by twice the estimate's usual wandering.
+        """
+        average = self.estimate if self.average is None else self.average
+        deviation = min(abs(self.estimate - average), abs(limit) / 2)
+        variance = self.variance + 0.02 * (deviation**2 - self.variance)
+        target = limit - min(2.5 * math.sqrt(variance) + 0.02 * abs(limit), 0.4 * abs(limit))
+        error = (target - self.estimate) / (abs(limit) / 2 or abs(self.estimate) or 1)
+        if not (limit or self.estimate):
+            error = 0.5  # A limit of 0 is met, and there is no distance to measure.
+        error = min(max(error, -1), 1)
+        pressure = min(max(self.pressure - 0.05 * error, 0), 1)
+        room = max(limit - self.estimate, 0) / self.length
+        share = min(max(error - pressure, -1), 1)
+        constraint = Constraint(room / 2, share, start + room, self.estimate > limit, advantages)
+        new = replace(self, average=average + 0.1 * (self.estimate - average), variance=variance, pressure=pressure)
+        return new, constraint

@@ -1,0 +1,182 @@
+"""The stages of an update that all three algorithms share. Each ``train`` calls them in order."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch.nn.functional import pad
+
+from sb3_trust.compat.untrained import has_only_its_actor_trained
+from sb3_trust.defaults import preset
+from sb3_trust.distributed.world import World
+from sb3_trust.networks.mlp.network import MlpNetwork
+from sb3_trust.networks.network import Findings
+from sb3_trust.rollout import buffers
+from sb3_trust.rollout.buffers import Collected
+from sb3_trust.rollout.replay import Replay
+from sb3_trust.rollout.sequences import Sequences
+from sb3_trust.scaling.rewards import Rewards
+from sb3_trust.step import prepare
+from sb3_trust.step.constraints import Constraints
+from sb3_trust.step.critic import Critic, estimate
+from sb3_trust.step.objectives import Surrogate, Term, entropy_term, users_term
+from sb3_trust.step.region import TrustRegion
+
+MAX_WEIGHT = 2.0
+"""The largest importance weight of a reused sample."""
+FADING = 0.7
+"""How much a rollout counts, against the one after it."""
+WARM_UP = 10
+"""The updates over which the radius opens, when a trained actor begins with an untrained critic."""
+
+
+@dataclass
+class Update:
+    """It reads the model's public attributes, and changes only the policy's weights and the buffer's advantages.
+
+    The model takes ``statistics``, ``replay`` and ``log`` from it once the update has succeeded.
+    """
+
+    model: Any
+    world: World
+    findings: Findings
+    statistics: dict[str, Any]
+    replay: Replay | None
+    collected: Collected | None
+    """None if the buffer was not filled by our collector."""
+    tried_noise: bool
+    log: dict[str, Any] = field(default_factory=dict)
+
+    def begin(self, network_for: Any, radius: float) -> TrustRegion:
+        """Read the buffer, and take the policy as it is for π_old. No weight changes."""
+        model, buffer, self.statistics = self.model, self.model.rollout_buffer, dict(self.statistics)
+        as_collected = self.collected is not None and self.collected.describes(buffer)
+        rewards = Rewards(**self.statistics.get("rewards", {}))
+        self.rewards = rewards.observe(self.collected if as_collected else None, self.world)
+        self.statistics["rewards"] = vars(self.rewards)
+
+        rollout = self.newest = buffers.read(buffer, model.device)
+        self.replays = bool(model.n_critic_rollouts) and self.rewards.are_known and not isinstance(rollout, Sequences)
+        """Whether the advantages are ours to compute again. If not, the buffer's are taken as they are."""
+        earlier, self.replay = self.replay, None
+        if self.collected and (self.replays or self.collected.costs):
+            self.replay = Replay.of(buffer, self.collected).after(earlier, model.n_critic_rollouts * self.replays)
+            self.joined = self.replay.rollout(rollout, model.n_actor_rollouts)
+            rollout = self.joined if self.replays else rollout
+
+        network = network_for(rollout)
+        self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world)
+        self.critic = Critic("reward", network)
+        if self.replay:
+            now = region.old.log_probs.cpu().numpy()
+            drawn_with = self.replay.note("log_probs", now[rollout.first :])
+            self.ratios = np.exp(np.minimum(now.reshape(drawn_with.shape) - drawn_with, 10))
+        return region
+
+    def _opening(self) -> float:
+        if "warm-up" not in self.statistics:
+            waits = preset(self.model.textbook).is_patient and has_only_its_actor_trained(self.model.policy)
+            self.statistics["warm-up"] = 0 if waits else WARM_UP
+        self.statistics["warm-up"] = min(self.statistics["warm-up"] + 1, WARM_UP)
+        return (self.statistics["warm-up"] / WARM_UP) ** 2
+
+    def prepare(self) -> None:
+        """Choose the coordinates. New scales and running statistics may move the policy by a quarter of δ."""
+        if self.model.standardize:
+            largest_value = self.rewards.largest_value(self.model.gamma)
+            self.critic, self.statistics = prepare.standardize(
+                self.critic, self.region, self.newest.columns, self.statistics, largest_value, self.findings
+            )
+        if not isinstance(self.region.network, MlpNetwork):
+            prepare.refresh_running_statistics(self.region)
+
+    def fit_critic(self, epochs: int) -> None:
+        """Fit V: to the buffer's returns, or else on the last rollouts, after which it gives new advantages."""
+        region, columns = self.region, self.region.rollout.columns
+        with prepare.confined_critic(region):
+            if self.replays:
+                columns["advantages"], values, loss = self.estimate(self.critic, epochs)
+                columns["returns"] = columns["advantages"] + values
+                buffers.write(self.model.rollout_buffer, *map(region.rollout.newest, ("advantages", "returns")))
+            else:
+                minibatches = region.rollout.minibatches(region.network.chunk, self.model.batch_size, epochs)
+                loss = self.critic.fit(region.rollout, columns["returns"], minibatches, self.world)
+        self.log["value_loss"] = loss
+
+    def estimate(self, critic: Critic, epochs: int) -> Any:
+        model = self.model
+        settings = model.gamma, model.gae_lambda, epochs, model.batch_size
+        assert self.replay is not None
+        return estimate(critic, self.replay, self.joined, self.ratios, *settings, self.world)
+
+    def weighted(self, advantages: th.Tensor, centre: bool, normalize: bool) -> th.Tensor:
+        """Advantages as a surrogate takes them: times each sample's importance weight, which add up to one rollout."""
+        rollout, advantages = self.region.rollout, advantages.double()
+        weights = pad(advantages.new_ones(rollout.size), (rollout.first, 0))
+        if rollout.reused:
+            ages = (np.arange(len(weights))[::-1] // rollout.size)[-rollout.reused - rollout.size :]
+            own = np.minimum(self.ratios.ravel()[-len(ages) :], MAX_WEIGHT) * FADING**ages
+            weights[-len(ages) :] = th.as_tensor(own * rollout.size / own.sum())
+        if centre:
+            advantages = advantages - self.world.mean(weights @ advantages / rollout.size)
+        if normalize:
+            spread = math.sqrt(self.world.mean(weights @ advantages.square() / rollout.size))
+            advantages = advantages / (spread or math.inf)
+        return (weights * advantages).float()
+
+    def objective(self, ent_coef: float) -> dict[str, tuple[float, Term]]:
+        """The terms to maximize, with their weights: L, the entropy, and any of the user's."""
+        region, model, columns = self.region, self.model, self.region.rollout.columns
+        advantages = self.weighted(columns["advantages"], model.normalize_advantage, model.normalize_advantage)
+        columns["advantages"] = th.zeros_like(advantages) if self._silence() else advantages
+        terms = {
+            "surrogate": (1.0, Surrogate(columns["advantages"])),
+            "entropy": (ent_coef, entropy_term(region.network.calls, ent_coef)),
+        }
+        for name, function in (model.objective_terms or {}).items():
+            terms[f"term_{name}"] = 1.0, users_term(name, function, region.network.calls, region.old)
+        return terms
+
+    def _silence(self) -> str | None:
+        """Why the advantages count as 0, if they do."""
+        if self.tried_noise:
+            return "choosing the noise"
+        return "no reward signal" if preset(self.model.textbook).is_patient and not self.rewards.patience else None
+
+    def stay(self, has_gradient: bool, reason: str) -> None:
+        """Take no step, and say why. ``reason`` serves if there was a gradient and a radius."""
+        self.region.stay()
+        if not has_gradient:
+            reason = self._silence() or "zero gradient"
+        self.log["no_step_reason"] = reason if self.region.radius or not has_gradient else "zero radius"
+
+    def report(self, constraints: Constraints) -> None:
+        """Log where the policy was last measured, which is where the update leaves it."""
+        position, rollout, policy = self.region.position, self.region.rollout, self.model.policy
+        if position.kl:
+            self.statistics["started"] = True
+        if self.tried_noise:
+            self.replay = None
+        returns, values = rollout.newest("returns"), rollout.newest("values")
+        variance, error = (self.world.moments(x)[1] for x in (returns, returns - values))
+        terms = position.terms
+        self.log |= {name: value for name, value in terms.items() if name.startswith(("term_", "reference_"))} | {
+            "target_kl": self.region.radius,
+            "kl_divergence_loss": position.kl,
+            "max_state_kl": position.max_state_kl,
+            "approx_kl": position.approx_kl,
+            "effective_sample_size": position.effective_samples,
+            "policy_objective": terms["surrogate"],
+            "policy_gradient_loss": -terms["surrogate"],
+            "entropy": terms["entropy"],
+            "entropy_loss": -terms["entropy"],
+            "explained_variance": 1 - error / variance if variance else math.nan,
+            "learning_rate": float(policy.optimizer.param_groups[0]["lr"]),
+            "fast_path": int(isinstance(self.region.network, MlpNetwork)),
+        }
+        if constraints:
+            self.log["is_recovery"] = float(any(each.recovering for each in constraints.values()))
+        if isinstance(getattr(policy, "log_std", None), th.Tensor):
+            self.log["std"] = policy.log_std.exp().mean().item()
