@@ -28,7 +28,7 @@ from sb3_trust.compat import building, zips
 from sb3_trust.compat.cost_critics import build_cost_critic, saved_state
 from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
-from sb3_trust.compat.switches import one_thread, unvalidated
+from sb3_trust.compat.switches import one_thread, same_noise, unvalidated
 from sb3_trust.compat.untrained import pass_extractor_to_critic
 from sb3_trust.distributed.shared_run import SharedRun
 from sb3_trust.distributed.world import World, join, select_gpu
@@ -325,7 +325,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
 
     def _cost_critic(self, key: str) -> Any:
         if key not in self._cost_critics:
-            critic = build_cost_critic(self, self._cost_weights.get(key))
+            with same_noise(len(self._cost_critics), self.device):  # A loaded run then draws what the saved one would.
+                critic = build_cost_critic(self, self._cost_weights.get(key))
             self._world.broadcast(state_tensors(critic))
             self._cost_critics = self._cost_critics | {key: critic}
         return self._cost_critics[key]

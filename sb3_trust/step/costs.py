@@ -11,7 +11,8 @@ from sb3_trust.distributed.world import World
 from sb3_trust.step.constraints import Constraint
 
 WINDOW_SAMPLES = 3072
-"""The estimate covers whole episodes' worth of steps, and at least this many samples."""
+WINDOW_EPISODES = 12
+"""The estimate covers this many samples or episodes, whichever is less: a longer window would lag the policy."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Budget:
         *newest, unfinished = world.mean(own).tolist()
         recent = [tuple(newest), *self.recent]
 
-        rollouts = max(WINDOW_SAMPLES / (costs.size * world.size), 1)
+        rollouts = max(min(WINDOW_SAMPLES, WINDOW_EPISODES * self.length) / (costs.size * world.size), 1)
         _, count, _, length = np.sum(recent[: math.ceil(max(rollouts, self.length / steps))], axis=0)
         length = max(length / count if count else self.length, unfinished if not count else 0)
         # A whole number of episodes, so that a cost that comes at one stage of them is counted as often as it comes.
@@ -71,7 +72,6 @@ class Budget:
         error = (target - self.estimate) / (abs(limit) / 2 or abs(self.estimate) or 1)
         if not (limit or self.estimate):
             error = 0.5  # A limit of 0 is met, and there is no distance to measure.
-        error = min(max(error, -1), 1)
         pressure = min(max(self.pressure - 0.05 * error, 0), 1)
         room = max(limit - self.estimate, 0) / self.length
         share = min(max(error - pressure, -1), 1)

@@ -1,6 +1,7 @@
 """What ``cost_limit`` and ``reference_policy`` add to an update: terms to measure, and constraints on them."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from sb3_trust.networks.autograd import AutogradNetwork
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.mlp.view import recognize
 from sb3_trust.networks.network import Findings, Network
-from sb3_trust.rollout.data import Batch
+from sb3_trust.rollout.data import Batch, Rollout
 from sb3_trust.rollout.replay import discounted_sums
 from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.step import prepare
@@ -40,11 +41,12 @@ class Limits:
         costs, saved = update.collected.costs[key], update.statistics.get(name, {})
         sizes = Rewards(**saved.get("rewards", {})).observe(update.collected._replace(rewards=costs), update.world)
         findings = update.findings.setdefault(name, Findings()).about(critic_policy)
-        critic = Critic(name, self._network(critic_policy, findings))
+        rollout = replace(update.joined, masks=None)
+        critic = Critic(name, self._network(critic_policy, rollout, findings))
         if update.model.standardize:
             largest = sizes.largest_value(update.model.gamma)
             critic, saved = prepare.standardize(
-                critic, update.region, self._returns(critic), saved, largest, findings, update.joined
+                critic, update.region, self._returns(critic, bool(saved)), saved, largest, findings, rollout
             )
         advantages = update.estimate(critic, epochs).advantages
         if not sizes.patience:
@@ -55,18 +57,18 @@ class Limits:
         self.terms[name] = 0.0, Surrogate(advantages)
         self._costs[key] = limit, budget, advantages[update.region.rollout.first :]
 
-    def _network(self, policy: Any, findings: Findings) -> Network:
+    def _network(self, policy: Any, rollout: Rollout, findings: Findings) -> Network:
         if "mlp" not in findings:
             findings["mlp"] = recognize(policy) if self._update.model.fast_path else None
         if findings["mlp"] and findings["mlp"].flat:
             return MlpNetwork(findings["mlp"])
-        return AutogradNetwork(policy, self._update.joined, self._update.world, findings)
+        return AutogradNetwork(policy, rollout, self._update.world, findings)
 
-    def _returns(self, critic: Critic) -> dict[str, th.Tensor]:
+    def _returns(self, critic: Critic, trained: bool) -> dict[str, th.Tensor]:
         """The values and λ-returns of the newest rollout, before the fit."""
         replay, rollout, model = self._update.replay, self._update.joined, self._update.model
         assert replay is not None
-        values = critic.values(rollout, rollout.first)
+        values = critic.values(rollout, rollout.first) * trained
         errors = replay.errors(critic.name, np.pad(values, (rollout.first, 0)), model.gamma)[replay.first :]
         advantages = discounted_sums(errors, model.gamma * model.gae_lambda * ~replay.arrays["dones"][replay.first :])
         own = values[: rollout.size]

@@ -48,7 +48,8 @@ def standardize(
     network, policy, world = critic.network, critic.network.policy, region.world
     is_policys, max_kl = network is region.network, SHARE * region.radius
     batches = survey(rollout or region.rollout, network.chunk)
-    points = [Point(region.old, batch, region.old.outputs(batch)) for batch in batches]
+    samples = (batch._replace(rollout=region.rollout) for batch in batches)
+    points = [Point(region.old, batch, region.old.outputs(batch)) for batch in samples]
     gradients = _sample_gradients(points, region.rollout)
     inputs = InputScaling(network, batches, gradients, statistics.get("inputs", []), findings, world)
 

@@ -1,5 +1,6 @@
 """The update against dense float64 references."""
 
+import copy
 import math
 
 import pytest
@@ -152,7 +153,7 @@ def test_ppo_epochs_match_autograd_on_the_published_loss(head, clip, fast_path):
 @pytest.mark.parametrize("observation", OBSERVATIONS)
 def test_both_paths_take_the_same_update_at_the_defaults(cls, observation):
     fast, general = (collect(make(cls, "box", OBSERVATIONS[observation], fast_path=path)) for path in (True, False))
-    general.rollout_buffer = fast.rollout_buffer
+    general.rollout_buffer, general._collected = copy.deepcopy(fast.rollout_buffer), fast._collected
     for model in (fast, general):
         th.manual_seed(0)
         model.train()
