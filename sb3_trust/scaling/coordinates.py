@@ -5,7 +5,8 @@ A layer ``W x + b`` that reads observations is treated as ``W' ((x − centre)·
 raw observations, and new statistics do not change what it computes.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch as th
 
@@ -13,46 +14,46 @@ from sb3_trust.networks.parameters import Parts
 
 
 class InputScale:
-    """For a layer that reads observations. Each method changes the layer's entries of ``parts`` in place."""
+    """For a layer that reads observations. Each method changes a weight and a bias of the layer's shape in place.
+
+    They are tensors or NumPy arrays, like ``centre`` and ``gain``.
+    """
 
     def __init__(self, weight: th.Tensor, bias: th.Tensor | None, centre: th.Tensor, gain: th.Tensor) -> None:
         if bias is None:  # Nothing can take the centre up, so it counts as part of the input's size.
             centre, gain = 0 * centre, gain / th.hypot(centre * gain, th.ones_like(gain))
-        self.weight, self.bias, self.centre = weight, bias, centre
-        self.gain = along_inputs(gain, weight)
+        self.weight, self.bias = weight, bias
+        self.centre, self.gain = _quick(centre), _quick(along_inputs(gain, weight))
 
-    def to_raw(self, parts: Parts) -> None:
-        weight = parts[self.weight].mul_(self.gain)
-        if self.bias is not None:
-            parts[self.bias].addmv_(by_input(weight), self.centre, alpha=-1)
+    def to_raw(self, weight: Any, bias: Any) -> None:
+        weight *= self.gain
+        if bias is not None:
+            bias -= by_input(weight) @ self.centre
 
-    def to_standard(self, parts: Parts) -> None:
-        if self.bias is not None:
-            parts[self.bias].addmv_(by_input(parts[self.weight]), self.centre)
-        parts[self.weight].div_(self.gain)
+    def to_standard(self, weight: Any, bias: Any) -> None:
+        if bias is not None:
+            bias += by_input(weight) @ self.centre
+        weight /= self.gain
 
-    def gradient_to_standard(self, parts: Parts) -> None:
-        weight = parts[self.weight]
-        if self.bias is not None and weight.dim() == 2:
-            weight.addr_(parts[self.bias], self.centre, alpha=-1)
-        elif self.bias is not None:
-            weight.sub_(along_inputs(th.outer(parts[self.bias], self.centre), weight))
-        weight.mul_(self.gain)
+    def gradient_to_standard(self, weight: Any, bias: Any) -> None:
+        if bias is not None:
+            weight -= along_inputs(bias[:, None] * self.centre, weight)
+        weight *= self.gain
 
 
 class OutputScale:
     """The same for a linear layer whose outputs have units."""
 
     def __init__(self, weight: th.Tensor, bias: th.Tensor, unit: th.Tensor) -> None:
-        self.weight, self.bias, self.unit = weight, bias, unit
+        self.weight, self.bias, self.unit, self._column = weight, bias, _quick(unit), _quick(unit[:, None])
 
-    def to_raw(self, parts: Parts) -> None:
-        parts[self.weight].T.mul_(self.unit)
-        parts[self.bias].mul_(self.unit)
+    def to_raw(self, weight: Any, bias: Any) -> None:
+        weight *= self._column
+        bias *= self.unit
 
-    def to_standard(self, parts: Parts) -> None:
-        parts[self.weight].T.div_(self.unit)
-        parts[self.bias].div_(self.unit)
+    def to_standard(self, weight: Any, bias: Any) -> None:
+        weight /= self._column
+        bias /= self.unit
 
     gradient_to_standard = to_raw
 
@@ -63,28 +64,40 @@ class Coordinates:
     def __init__(self, scales: Sequence[InputScale | OutputScale] = ()) -> None:
         self._scales = scales
 
-    def within(self, parts: Parts) -> "Coordinates":
-        """The scales that concern these parameters."""
-        return Coordinates([x for x in self._scales if x.weight in parts and (x.bias is None or x.bias in parts)])
+    def to_raw(self, parts: Parts) -> Callable[[], None]:
+        """A function that converts ``parts`` in place, as far as they cover the layers, each time that it is called."""
+        return self._conversion("to_raw", parts)
 
-    def to_raw(self, parts: Parts) -> None:
-        for scale in self._scales:
-            scale.to_raw(parts)
+    def to_standard(self, parts: Parts) -> Callable[[], None]:
+        return self._conversion("to_standard", parts)
 
-    def to_standard(self, parts: Parts) -> None:
-        for scale in self._scales:
-            scale.to_standard(parts)
+    def gradient_to_standard(self, parts: Parts) -> Callable[[], None]:
+        return self._conversion("gradient_to_standard", parts)
 
-    def gradient_to_standard(self, parts: Parts) -> None:
-        for scale in self._scales:
-            scale.gradient_to_standard(parts)
+    def _conversion(self, method: str, parts: Parts) -> Callable[[], None]:
+        calls = [
+            (getattr(scale, method), _quick(parts[scale.weight]), None if scale.bias is None else _quick(parts[scale.bias]))
+            for scale in self._scales
+            if scale.weight in parts and (scale.bias is None or scale.bias in parts)
+        ]
+
+        def convert() -> None:
+            for function, weight, bias in calls:
+                function(weight, bias)
+
+        return convert
 
 
-def along_inputs(values: th.Tensor, weight: th.Tensor) -> th.Tensor:
+def _quick(tensor: th.Tensor) -> Any:
+    """On the CPU, a NumPy view of it, whose small operations cost a third as much."""
+    return tensor.detach().numpy() if tensor.is_cpu else tensor.detach()
+
+
+def along_inputs(values: Any, weight: Any) -> Any:
     """A number for each input, shaped to multiply ``weight``. A convolution's inputs are its channels."""
-    return values.reshape(*values.shape, *[1] * (weight.dim() - 2))
+    return values if weight.ndim == 2 else values.reshape(*values.shape, *[1] * (weight.ndim - 2))
 
 
-def by_input(weight: th.Tensor) -> th.Tensor:
+def by_input(weight: Any) -> Any:
     """The matrix by which a layer multiplies an input that is the same everywhere."""
-    return weight if weight.dim() == 2 else weight.flatten(2).sum(2)
+    return weight if weight.ndim == 2 else weight.sum(tuple(range(2, weight.ndim)))

@@ -4,7 +4,8 @@ An input that varies is brought to a spread of 1, within a limit. The limit is t
 that the best action depends on the input, so one that never mattered cannot take over when it grows or drifts later.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,13 @@ class Inputs:
     """Fading sums of input × gradient, and of their squares."""
     matters: Any = False
 
+    @cached_property
+    def pooled(self) -> tuple[np.ndarray, np.ndarray]:
+        return pooled(self.window)
+
+    def state(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def observe(self, values: np.ndarray, gradients: np.ndarray | None, layers: int, world: World) -> "Inputs":
         """Add a rollout. ``gradients`` has each sample's policy gradient in a few of the policy's outputs."""
         values = without_outliers(values)
@@ -45,7 +53,7 @@ class Inputs:
         known = self if self.window is not None and self.window.shape[1:] == newest.shape else Inputs()
         new = replace(known, window=extended(known.window, newest))
         if new.anchor is None or len(new.fitted) != layers:
-            centre, spread = pooled(new.window)
+            centre, spread = new.pooled
             new = replace(new, anchor=centre, fitted=np.tile(spread, (layers, 1)))
         if gradients is None or np.all(new.matters):
             return new
@@ -63,7 +71,7 @@ class Inputs:
         The gain is spread / (spread² + drift² + quiet²): about 1 / spread for an input that varies, and small for
         one that is nearly still or has left its anchor behind. It is never less than an unscaled input would have.
         """
-        centre, spread = pooled(self.window)
+        centre, spread = self.pooled
         quiet = np.where(self.matters, QUIET_IF_IT_MATTERS, QUIET) * usual + 1e-5 * np.abs(centre)
         reach = self.reach()
         unscaled = 1 / np.maximum(np.maximum(usual, reach), np.abs(centre))
@@ -71,7 +79,7 @@ class Inputs:
 
     def reach(self) -> np.ndarray:
         """How far from its anchor each input is typically found."""
-        centre, spread = pooled(self.window)
+        centre, spread = self.pooled
         return np.hypot(spread, centre - self.anchor)
 
     def excess(self, sizes: np.ndarray) -> np.ndarray:
@@ -88,4 +96,4 @@ class Inputs:
         )
         new = replace(self, fitted=np.minimum(fitted, np.maximum(reach, 0.99 * fitted)))
         settled = new.matters & (new.excess(after) == 1).all(0)
-        return replace(new, anchor=np.where(settled, pooled(self.window)[0], self.anchor))
+        return replace(new, anchor=np.where(settled, self.pooled[0], self.anchor))

@@ -13,7 +13,7 @@ from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings, Network
 from sb3_trust.networks.parameters import Parts
 from sb3_trust.rollout.data import Batch, Rollout, leaves
-from sb3_trust.scaling.coordinates import InputScale, OutputScale, along_inputs, by_input
+from sb3_trust.scaling.coordinates import Coordinates, InputScale, OutputScale, along_inputs, by_input
 from sb3_trust.scaling.inputs import Inputs
 from sb3_trust.scaling.layers import InputLayers, find_input_layers, is_head, trainable
 from sb3_trust.scaling.rewards import Returns
@@ -49,6 +49,7 @@ class InputScaling:
             for index, group in enumerate(self._groups)
         ]
         self._sizes = [self._weight_sizes(group) for group in self._groups]
+        self._shrunk = False
         self.scales: list[InputScale] = []
         self._starts: dict[nn.Module, InputScale] = {}
         for group, inputs in zip(self._groups, self._inputs, strict=True):
@@ -91,7 +92,7 @@ class InputScaling:
         values = {parameter: parameter.data for parameter in parameters}
         for module, scale in self._starts.items():
             if scale.weight in values and is_untrained(self._network.policy, module):
-                scale.to_raw(values)
+                Coordinates([scale]).to_raw(values)()
         self._sizes = [self._weight_sizes(group) for group in self._groups]
 
     def shrinking(self, parameters: list[th.Tensor]) -> Parts:
@@ -103,7 +104,7 @@ class InputScaling:
         for group, inputs, before in zip(self._groups, self._inputs, self._sizes, strict=True):
             if (inputs.excess(before) == 1).all():
                 continue
-            now = self._weight_sizes(group)
+            now, self._shrunk = self._weight_sizes(group), True
             wanted = before / inputs.excess(before)
             cuts = np.where(now > 1.01 * wanted, 1 - np.maximum(wanted / np.maximum(now, 1e-30), 0.5), 0)
             for module, cut in zip(group.modules, cuts, strict=True):
@@ -117,7 +118,7 @@ class InputScaling:
     def state(self) -> list[dict[str, Any]]:
         """What to keep for the next update, once any shrinking is done."""
         return [
-            vars(inputs.after_shrinking(before, self._weight_sizes(group)))
+            inputs.after_shrinking(before, self._weight_sizes(group) if self._shrunk else before).state()
             for group, inputs, before in zip(self._groups, self._inputs, self._sizes, strict=True)
         ]
 

@@ -3,8 +3,11 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 
+from typing import Any
+
 import torch as th
 
+from sb3_trust.compat.adam import stepper
 from sb3_trust.distributed.world import World
 from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Parts, require_finite_gradient, vector
@@ -28,10 +31,17 @@ def descend(
     if not parameters:
         return
     optimizer, gradient = network.policy.optimizer, vector(parameters, parameters[0].device)
-    values = {parameter: parameter for parameter in parameters}
+    values = {parameter: parameter.data for parameter in parameters}
     # A round trip through the coordinates rounds the weights, which a learning rate of 0 should leave exact.
-    coordinates = coordinates.within(values if any(group["lr"] for group in optimizer.param_groups) else {})
+    coordinates = coordinates if any(group["lr"] for group in optimizer.param_groups) else Coordinates()
+    to_standard, to_raw = coordinates.to_standard(values), coordinates.to_raw(values)
+    gradient_to_standard = coordinates.gradient_to_standard(gradient.parts)
     optimizer.zero_grad()
+    for parameter, part in gradient.parts.items():
+        # A fused optimizer reads the gradient in its parameter's memory layout.
+        parameter.grad = part if part.dtype == parameter.dtype and parameter.is_contiguous() else th.empty_like(parameter)
+    grads: list[Any] = [(parameter, parameter.grad, part) for parameter, part in gradient.parts.items()]
+    step = stepper(optimizer, parameters)
     for minibatch in minibatches:
         gradient.flat.zero_()
         scale = 1 / sum(len(batch.rows) for batch in minibatch if not batch.earlier)
@@ -39,19 +49,17 @@ def descend(
             for add_gradient in losses.values():
                 add_gradient(batch, scale, gradient.parts)
         world.mean(gradient.flat)
-        coordinates.gradient_to_standard(gradient.parts)
+        gradient_to_standard()
         norm = math.sqrt(gradient.flat.dot(gradient.flat))
         if not math.isfinite(norm):
             require_finite_gradient(gradient, network.policy, " and the ".join(losses))
         if norm > max_grad_norm:
             gradient.flat.mul_(max_grad_norm / norm)
-        for parameter, part in gradient.parts.items():
-            # A fused optimizer reads the gradient in its parameter's memory layout.
-            alike = part.dtype == parameter.dtype and parameter.is_contiguous()
-            parameter.grad = part if alike else th.empty_like(parameter).copy_(part)
-        coordinates.to_standard(values)
-        optimizer.step()
-        coordinates.to_raw(values)
+        for parameter, grad, part in grads:  # Autograd has cleared them.
+            parameter.grad = grad if grad is part else grad.copy_(part)
+        to_standard()
+        step()
+        to_raw()
     optimizer.zero_grad()
     if not math.isfinite(th.stack([value.sum().abs().float() for value in parameters]).sum()):
         raise ValueError("The optimizer made the weights non-finite, so the update was undone. Lower learning_rate.")

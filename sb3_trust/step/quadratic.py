@@ -30,7 +30,8 @@ class QuadraticModel:
     def __init__(self, region: TrustRegion, coordinates: Coordinates, sub_sampling_factor: int) -> None:
         self._region = region
         self._input, self._output = self._vector(), self._vector()  # Reused, since making their views takes time.
-        self._coordinates = coordinates.within(self._input.parts)
+        self._input_to_raw = coordinates.to_raw(self._input.parts)
+        self._output_to_standard = coordinates.gradient_to_standard(self._output.parts)
         self._sample = region.chunks
         if sub_sampling_factor > 1 or region.rollout.reused:
             self._sample = region.rollout.subsample(region.network.chunk, sub_sampling_factor)
@@ -42,12 +43,12 @@ class QuadraticModel:
     def to_raw(self, direction: th.Tensor) -> Parts:
         """The change of each parameter, valid until the next call to any method."""
         self._input.flat.copy_(direction)
-        self._coordinates.to_raw(self._input.parts)
+        self._input_to_raw()
         return self._input.parts
 
     def _reduced(self) -> th.Tensor:
         self._region.world.mean(self._output.flat)
-        self._coordinates.gradient_to_standard(self._output.parts)
+        self._output_to_standard()
         return self._output.flat.double()
 
     def gradient(self, objective: Objective) -> th.Tensor:
