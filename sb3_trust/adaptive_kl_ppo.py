@@ -100,27 +100,25 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
                 update.fit_critic(self.n_epochs)
             constraints = self._aim(update, self.n_epochs)
 
-            # The loss: −(L − β·KL) + vf_coef·(value error)².
-            network, rollout, clip = region.network, region.rollout, self._current("clip_range")
-            surrogate = Surrogate(rollout.columns["advantages"], self.max_ratio, clip)
+            # The actor's loss: −(L − β·KL). A constraint adds its term, times a multiplier.
+            weights, share = multipliers(constraints, region) if constraints else ({}, 1.0)
+            surrogate = Surrogate(region.rollout.columns["advantages"], self.max_ratio, self._current("clip_range"))
             objective = region.objective.having(surrogate=(1.0, surrogate), kl=(-self.kl_coef, Divergence()))
-            objective = objective.weighted(multipliers(constraints, region)) if constraints else objective
-            has_gradient, max_kl = (
-                bool(network.actor_parameters) and objective.has_signal(region.world),
-                self._max_kl(region),
-            )
+            objective, network, max_kl = objective.weighted(weights), region.network, self._max_kl(region)
+            has_gradient = bool(network.actor_parameters) and region.world.any(objective.pulls())
             actor = network.actor_parameters if has_gradient and max_kl else []
-            critic = [] if update.replays else network.critic_parameters
             losses = {"policy loss": objective.add_loss_gradient} if actor else {}
-            value_loss = ValueLoss(
-                network, rollout.columns["returns"], update.critic.unit, self.vf_coef, self._current("clip_range_vf")
-            )
+
+            # The critic's loss, if it has not been fitted: vf_coef·(V − return)².
+            returns, clip_vf = region.rollout.columns["returns"], self._current("clip_range_vf")
+            value_loss = ValueLoss(network, returns, update.critic.unit, self.vf_coef, clip_vf)
+            critic = [] if update.replays else network.critic_parameters
             if not update.replays:
                 losses["value loss"] = value_loss.add_gradient
 
             # Descend, for some epochs of minibatches.
             origin, coordinates = Checkpoint([*actor, *critic]), update.critic.coordinates
-            minibatches = rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
+            minibatches = region.rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
             descend(network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world)
 
             # Measure: shorten a step that went too far, and set β for the next rollout.
@@ -130,7 +128,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             update.report(constraints)
             self._log_losses(update, surrogate, value_loss, move)
             if actor:
-                self._adapt(move.proposed_kl, region.radius)
+                self._adapt(move.proposed_kl, share * region.radius)
             self._n_updates += self.n_epochs
 
     def _max_kl(self, region: TrustRegion) -> float:

@@ -12,7 +12,7 @@ from sb3_trust import arguments as rules
 from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
 from sb3_trust.networks.parameters import Checkpoint, Parts
-from sb3_trust.optim import conjugate_gradient
+from sb3_trust.optim import Solution, conjugate_gradient
 from sb3_trust.step.constraints import ceilings, constrain
 from sb3_trust.step.quadratic import QuadraticModel
 from sb3_trust.step.region import Ceilings, Move, TrustRegion
@@ -82,33 +82,31 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
             gradient = model.gradient(region.objective)
 
             # Solve: x = F⁻¹g, where F is the Hessian of the KL. The step s is along x, as long as δ allows.
-            solve = partial(
-                conjugate_gradient, model.fisher_product, damping=self.cg_damping, max_steps=self.cg_max_steps
-            )
-            solution = solve(gradient)
+            solution = self._solve(model, gradient)
             step, must_gain = self._step(update, model, gradient, solution.x), True
             if constraints:
+                solve = partial(self._solve, model)
                 step, must_gain = constrain(step, gradient, constraints, region, model, solve, self.cg_damping)
 
             # Search: θ = θ + fraction·s. The KL and L are measured at each trial, and nothing moves after the last.
-            move, gain_ratio = Move(), 0.0
+            move, forecast, reason = Move(), 0.0, "no positive curvature"
             if step is not None:
                 origin = Checkpoint(region.network.actor_parameters)
                 move = self._search(region, origin, model.to_raw(step), ceilings(constraints), must_gain)
-            if step is not None and move.fraction:
-                gain_ratio = (region.position.objective - before.objective) / (
-                    move.fraction * float(gradient @ step) or math.nan
-                )
-            else:
-                update.stay(
-                    bool(gradient.any()), "no positive curvature" if step is None else "every trial step rejected"
-                )
+                forecast, reason = move.fraction * float(gradient @ step), "every trial step rejected"
+            if not move.fraction:
+                update.stay(bool(gradient.any()), reason)
                 self._velocity = None
 
+            # Report where the policy was last measured.
+            gain_ratio = (region.position.objective - before.objective) / forecast if forecast else 0.0
             update.report(constraints)
             update.log |= {"cg_steps": solution.steps, "cg_residual": solution.residual, "gain_ratio": gain_ratio}
             update.log |= {"backtracks": move.backtracks, "is_line_search_success": float(move.fraction > 0)}
             self._n_updates += 1
+
+    def _solve(self, model: QuadraticModel, gradient: th.Tensor) -> Solution:
+        return conjugate_gradient(model.fisher_product, gradient, self.cg_damping, self.cg_max_steps)
 
     def _step(self, update: Update, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:
         """s = x·sqrt(2δ / xᵀFx), where δ is what is left of the radius; None if there is no such step."""

@@ -2,7 +2,7 @@ import pytest
 import torch as th
 from hypothesis import HealthCheck, settings
 
-from tests.support import ALGORITHMS
+from tests.support import ALGORITHMS, DEVICE
 
 th.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
@@ -16,4 +16,6 @@ def cls(request):
 
 @pytest.fixture(params=[True, False], ids=["fast", "general"])
 def fast_path(request):
+    if request.param and DEVICE != "cpu":
+        pytest.skip("The fast path is for the CPU.")
     return request.param

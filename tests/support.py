@@ -1,6 +1,7 @@
 """Small environments, and measurements that share no code with the package."""
 
 import copy
+import os
 
 import gymnasium as gym
 import numpy as np
@@ -13,6 +14,7 @@ from torch import nn
 
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
 
+DEVICE = os.environ.get("SB3_TRUST_TEST_DEVICE", "cpu")
 ALGORITHMS = [NPG, TRPO, AdaptiveKLPPO]
 VECTOR = spaces.Box(-2, 3, (3,))
 ACTIONS = {
@@ -102,7 +104,7 @@ def make(cls=TRPO, head="discrete", observation=VECTOR, *, policy=None, n_envs=1
     toy = MaskedToy if "Maskable" in str(policy) else Toy
     env = env or make_vec_env(lambda: toy(observation, action_space), n_envs)
     small = {"net_arch": [5]} | ({"lstm_hidden_size": 3} if "Lstm" in str(policy) else {})
-    kwargs = {"n_steps": 64, "seed": 0, "device": "cpu"} | head_kwargs | kwargs
+    kwargs = {"n_steps": 64, "seed": 0, "device": DEVICE} | head_kwargs | kwargs
     return cls(policy, env, policy_kwargs=small | head_policy_kwargs | dict(policy_kwargs), **kwargs)
 
 
@@ -126,7 +128,7 @@ def log(model, name):
 
 
 def weights(model):
-    return copy.deepcopy(model.policy.state_dict())
+    return {name: value.to("cpu", copy=True) for name, value in model.policy.state_dict().items()}
 
 
 def same(first, second):

@@ -29,6 +29,9 @@ class World:
         """Every rank's ``tensor``, along a new first axis. For a few numbers that need more than a mean."""
         return tensor[None]
 
+    def any(self, flag: bool) -> bool:
+        return bool(self.stack(th.tensor(float(flag))).any())
+
     def moments(self, values: th.Tensor) -> tuple[float, float]:
         """The mean and variance over all ranks."""
         own = values.double().mean()

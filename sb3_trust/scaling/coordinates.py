@@ -76,7 +76,11 @@ class Coordinates:
 
     def _conversion(self, method: str, parts: Parts) -> Callable[[], None]:
         calls = [
-            (getattr(scale, method), _quick(parts[scale.weight]), None if scale.bias is None else _quick(parts[scale.bias]))
+            (
+                getattr(scale, method),
+                _quick(parts[scale.weight]),
+                None if scale.bias is None else _quick(parts[scale.bias]),
+            )
             for scale in self._scales
             if scale.weight in parts and (scale.bias is None or scale.bias in parts)
         ]

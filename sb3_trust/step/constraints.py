@@ -11,6 +11,8 @@ from sb3_trust.optim import Solution, constrained_step
 from sb3_trust.step.quadratic import QuadraticModel
 from sb3_trust.step.region import TrustRegion
 
+STRETCH = 2.0
+
 
 class Constraint(NamedTuple):
     """How far one update may raise a term."""
@@ -69,7 +71,7 @@ def constrain(
     for _ in range(4):  # The damping shapes the step, but only the KL limits its length.
         most = np.diagonal(rows, 1) * np.sqrt(size / np.maximum(metric.diagonal()[1:], 1e-300))
         bounds = np.array([each.bound(x) for each, x in zip(constraints.values(), most, strict=True)])
-        weights = constrained_step(gain, metric / size, rows, bounds)
+        weights = constrained_step(gain, metric / size, rows, bounds, STRETCH)
         taken = weights @ fisher @ weights / 2
         if weights @ metric @ weights < 0.999 * size or not taken > 0:
             break
@@ -81,11 +83,11 @@ def constrain(
     return th.as_tensor(weights).to(directions) @ directions, bool((bounds >= 0).all())
 
 
-def multipliers(constraints: Constraints, region: TrustRegion) -> dict[str, float]:
+def multipliers(constraints: Constraints, region: TrustRegion) -> tuple[dict[str, float], float]:
     """The weights of the surrogate and of each constraint's term, for an optimizer that has no Fisher matrix.
 
     They solve the same problem for a policy with a parameter for every state and action, whose natural gradients
-    are the advantages themselves.
+    are the advantages themselves. The second result is the share of the radius that the solution uses.
     """
     columns = th.stack([region.rollout.newest("advantages"), *(x.advantages for x in constraints.values())]).double()
     columns -= columns.mean(1, keepdim=True)
@@ -93,6 +95,7 @@ def multipliers(constraints: Constraints, region: TrustRegion) -> dict[str, floa
     size = 2 * max(region.radius, 1e-12)
     most = np.sqrt(size * covariance.diagonal()[1:])
     bounds = np.array([each.bound(x) for each, x in zip(constraints.values(), most, strict=True)])
-    weights = constrained_step(covariance[0], covariance / size, covariance[1:], bounds)
+    weights = constrained_step(covariance[0], covariance / size, covariance[1:], bounds, STRETCH)
+    share = float(weights @ covariance @ weights) / size
     weights *= math.sqrt((covariance[0, 0] or 1) / size)
-    return dict(zip(["surrogate", *constraints], weights.tolist(), strict=True))
+    return dict(zip(["surrogate", *constraints], weights.tolist(), strict=True)), share

@@ -13,6 +13,7 @@ from sb3_trust.step.constraints import Constraint
 WINDOW_SAMPLES = 3072
 WINDOW_EPISODES = 12
 """The estimate covers this many samples or episodes, whichever is less: a longer window would lag the policy."""
+FIRST_MARGIN = 0.2
 
 
 @dataclass(frozen=True)
@@ -26,10 +27,8 @@ class Budget:
     length: float = 0.0
     """The mean length of an episode."""
     estimate: float = 0.0
-    average: float | None = None
-    """A slow average of the estimate."""
-    variance: float = 0.0
-    """Of the estimate about that average, while it is near the limit."""
+    margin: float | None = None
+    """The share of the limit that is kept free. None until the cost has been within the limit."""
     pressure: float = 0.0
     """From 0 to 1: what past updates have shown to be needed, besides the predicted change, to hold the cost."""
 
@@ -63,18 +62,17 @@ class Budget:
         """The constraint on the cost's surrogate, which is ``start`` now, and is for one step.
 
         The surrogate's prediction is noisy and too hopeful, so a controller corrects it from the costs that follow.
-        It aims below the limit by twice the estimate's usual wandering.
+        It aims below the limit by a margin, which settles where one estimate in seventeen is over the limit.
         """
-        average = self.estimate if self.average is None else self.average
-        deviation = min(abs(self.estimate - average), abs(limit) / 2)
-        variance = self.variance + 0.02 * (deviation**2 - self.variance)
-        target = limit - min(2.5 * math.sqrt(variance) + 0.02 * abs(limit), 0.4 * abs(limit))
-        error = (target - self.estimate) / (abs(limit) / 2 or abs(self.estimate) or 1)
+        over, margin = self.estimate > limit, self.margin
+        if margin is not None or not over:
+            margin = min(max((margin or FIRST_MARGIN) + (0.024 if over else -0.0015), 0.02), 0.5)
+        target = limit * (1 - (margin or FIRST_MARGIN))
+        error = (target - self.estimate) / (limit / 2 or abs(self.estimate) or 1)
         if not (limit or self.estimate):
             error = 0.5  # A limit of 0 is met, and there is no distance to measure.
         pressure = min(max(self.pressure - 0.05 * error, 0), 1)
         room = max(limit - self.estimate, 0) / self.length
         share = min(max(error - pressure, -1), 1)
-        constraint = Constraint(room / 2, share, start + room, self.estimate > limit, advantages)
-        new = replace(self, average=average + 0.1 * (self.estimate - average), variance=variance, pressure=pressure)
-        return new, constraint
+        constraint = Constraint(room / 2, share, start + room, over, advantages)
+        return replace(self, margin=margin, pressure=pressure), constraint

@@ -39,7 +39,9 @@ def descend(
     optimizer.zero_grad()
     for parameter, part in gradient.parts.items():
         # A fused optimizer reads the gradient in its parameter's memory layout.
-        parameter.grad = part if part.dtype == parameter.dtype and parameter.is_contiguous() else th.empty_like(parameter)
+        parameter.grad = (
+            part if part.dtype == parameter.dtype and parameter.is_contiguous() else th.empty_like(parameter)
+        )
     grads: list[Any] = [(parameter, parameter.grad, part) for parameter, part in gradient.parts.items()]
     step = stepper(optimizer, parameters)
     for minibatch in minibatches:

@@ -49,7 +49,7 @@ class Limits:
                 critic, update.region, self._returns(critic, bool(saved)), saved, largest, findings, rollout
             )
         advantages = update.estimate(critic, epochs).advantages
-        if not sizes.patience:
+        if not update.replay.rewards[name].any():
             advantages = th.zeros_like(advantages)
         budget = Budget(**saved.get("budget", {})).observe(costs, update.collected.dones, self._continues, update.world)
         update.statistics[name] = saved | {"rewards": vars(sizes)}
@@ -92,14 +92,18 @@ class Limits:
 
     def constraints(self) -> Constraints:
         update, region, found = self._update, self._update.region, dict[str, Constraint]()
+        radius = region.radius
         for key, (limit, budget, advantages) in self._costs.items():
             name = f"cost {key}"
             budget, found[name] = budget.steer(limit, advantages, region.start.terms[name])
+            if not found[name].recovering:  # Where predictions hold the cost badly, shorter steps must.
+                radius = min(radius, region.radius * (1 - 0.75 * budget.pressure))
             update.statistics[name] = update.statistics[name] | {"budget": vars(budget)}
             update.log |= {f"{key}_episode_mean": budget.mean_episode_cost(), f"{key}_limit": limit}
         if self._reference is not None:
             (limit, advantages), kl = self._reference, region.position.terms["reference_kl"]
-            region.radius = min(region.radius, max(max(limit, kl) / 2, region.position.kl))
-            found["reference_kl"] = reference_constraint(limit, kl, region.radius, advantages)
+            radius = min(radius, max(limit, kl) / 2)
+            found["reference_kl"] = reference_constraint(limit, kl, radius, advantages)
             update.log["reference_kl_limit"] = limit
+        region.radius = max(radius, min(region.position.kl, region.radius))
         return found

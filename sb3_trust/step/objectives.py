@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 
 import torch as th
 
-from sb3_trust.distributed.world import World
 from sb3_trust.networks.calls import PolicyCalls
 from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Parts
@@ -174,11 +173,10 @@ class Objective(NamedTuple):
     def weighted(self, weights: dict[str, float]) -> "Objective":
         return self.having(**{name: (weight, self.terms[name][1]) for name, weight in weights.items()})
 
-    def has_signal(self, world: World) -> bool:
-        """Whether anything but the KL pulls the policy, on any rank."""
+    def pulls(self) -> bool:
+        """Whether anything but the KL has a gradient on this rank."""
         terms = [term for weight, term in self.terms.values() if weight and not isinstance(term, Divergence)]
-        pulls = any(not isinstance(term, Surrogate) or term.advantages.any() for term in terms)
-        return bool(world.mean(th.tensor(float(pulls))))
+        return any(not isinstance(term, Surrogate) or term.advantages.any() for term in terms)
 
     def of(self, name: str) -> "Objective":
         """One of its terms alone."""

@@ -53,7 +53,8 @@ class QuadraticModel:
 
     def gradient(self, objective: Objective) -> th.Tensor:
         self._output.flat.zero_()
-        for batch in (*self._region.chunks, *self._region.reused_chunks):
+        pulls = objective.pulls()
+        for batch in (*self._region.chunks, *self._region.reused_chunks) if pulls else ():
             objective.add_gradient(batch, 1 / self._region.rollout.size, self._output.parts, th.float64)
         gradient = self._reduced()
         require_finite_gradient(self._output, self._region.network.policy, "policy objective")

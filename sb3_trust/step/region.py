@@ -141,5 +141,6 @@ class TrustRegion:
 
     def stay(self) -> None:
         """Take no step: put the actor back exactly as the update found it."""
-        self.old.weights.restore()
-        self.measure()
+        if self.old.weights.displacement() or not self.network.critic_is_apart or self.world.size > 1:
+            self.old.weights.restore()
+            self.measure()

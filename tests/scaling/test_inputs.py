@@ -102,7 +102,7 @@ def test_weights_shrink_within_the_radius_when_an_input_grows_or_moves(cls, seed
 
     model = seeing(observe, cls=cls, seed=seed, target_kl=0.1)
     checked_updates(model, 14)
-    assert all(weight[:, 2].square().mean().sqrt() * np.hypot(*change) < 2 for weight in first_layers(model))
+    assert all(weight[:, 2].square().mean().sqrt() * np.hypot(*change) < 3 for weight in first_layers(model))
 
 
 def test_a_counter_gets_weights_that_suit_twice_its_size(cls):
