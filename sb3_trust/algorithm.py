@@ -71,6 +71,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     _seeded_env: VecEnv | None = None
     _logged: tuple[str, ...] = ()
     _replay: Replay | None = None
+    _saved_radius: float | None = None
+    """The first radius of a model that was saved in format 1, which narrowed by another rule."""
     _auto_device = _trying_noise = _episodes_go_on = False
 
     # Building
@@ -116,7 +118,9 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     def _defaults(self) -> dict[str, Any]:
         given = {name: getattr(self, name, None) for name in arguments(type(self))}
         images = building.has_images(self.observation_space, self.policy_kwargs)
-        task = defaults.Task(self.observation_space, self.action_space, self.n_envs, images, given)
+        task = defaults.Task(
+            self.observation_space, self.action_space, self.n_envs, images, kind_of(self.policy_class).recurrent, given
+        )
         return {name: value for name, value in self._preset.arguments(task).items() if name in given}
 
     def _resolve_arguments(self) -> None:
@@ -287,6 +291,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
                 yield update
             self._statistics, self._n_rollouts = update.statistics, self._n_rollouts + 1
         self._replay, self._episodes_go_on = update.replay, True
+        self._follow_horizon(update)
         for key in self._logged:  # With a log_interval over 1, they would stand beside this update's.
             self.logger.name_to_value.pop(key, None)
             self.logger.name_to_excluded.pop(key, None)
@@ -302,8 +307,20 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         return AutogradNetwork(self.policy, rollout, self._world, self._findings)
 
     def _radius(self) -> float:
-        given = self._current("target_kl")
-        return self._preset.radius(self.action_space, self._n_rollouts) if given is None else given
+        if self.target_kl is not None:
+            return self._current("target_kl")
+        if self._saved_radius and not self.textbook:
+            return self._saved_radius / min(1 + self._n_rollouts / 200, 10)
+        return self._preset.radius(self.n_steps * self.n_envs * self._world.size, self._n_rollouts)
+
+    def _follow_horizon(self, update: Update) -> None:
+        """Choose ``gamma`` and ``gae_lambda`` for the next rollout, unless the user has."""
+        if self._preset.horizon and self.n_critic_rollouts:
+            for name, value in self._preset.horizon(update.episode_length if update.replays else None).items():
+                if self._chosen.get(name) == getattr(self, name):
+                    self._chosen = self._chosen | {name: value}
+                    setattr(self, name, value)
+                    setattr(self.rollout_buffer, name, value)
 
     def _aim(self, update: Update, critic_epochs: int) -> Constraints:
         """Give the trust region its objective, and return the constraints of any cost limits and reference."""

@@ -15,6 +15,7 @@ class Task(NamedTuple):
     action_space: spaces.Space
     n_envs: int
     has_images: bool
+    is_recurrent: bool
     given: dict[str, Any]
     """The arguments that the class takes, as the user gave them."""
 
@@ -22,8 +23,10 @@ class Task(NamedTuple):
 class Preset(NamedTuple):
     arguments: Callable[[Task], dict[str, Any]]
     """Values for the arguments left at None. Each class takes those that it has."""
-    radius: Callable[[spaces.Space, int], float]
-    """``target_kl``, after this many updates of the run."""
+    radius: Callable[[int, int], float]
+    """``target_kl``, for rollouts of this many samples, after this many updates of the run."""
+    horizon: Callable[[float | None], dict[str, float]] | None
+    """``gamma`` and ``gae_lambda``, given the mean length of an episode, or None where there was no replay."""
     own_critic: bool
     """Whether the critic gets an extractor of its own, where an extractor has weights."""
     fitted_exploration: bool
@@ -34,49 +37,52 @@ class Preset(NamedTuple):
     """An update takes few minibatch steps, and with Adam's usual β₁ many of them would follow the last rollout."""
 
 
-class _Tuning(NamedTuple):
-    target_kl: float
-    cg_damping: float
-    momentum: float
-    gamma: float = 0.995
-    gae_lambda: float = 0.96
+ROLLOUT = 512
+"""The samples in a rollout. Small, frequent updates pay, since the last few rollouts are used again."""
 
 
-def _tuning(action_space: spaces.Space) -> _Tuning:
-    """The more action dimensions, the noisier the gradient, and the smoother the steps and shorter the horizon."""
-    if not isinstance(action_space, spaces.Box):
-        return _Tuning(target_kl=0.015, cg_damping=0.1, momentum=0.55, gae_lambda=0.98)
-    dimensions = spaces.flatdim(action_space)
-    if dimensions == 1:
-        return _Tuning(target_kl=0.03, cg_damping=0.1, momentum=0.4)
-    if dimensions <= 3:
-        return _Tuning(target_kl=0.025, cg_damping=0.3, momentum=0.4)
-    many = _Tuning(target_kl=0.025, cg_damping=0.5, momentum=0.55)
-    return many if dimensions <= 6 else many._replace(gamma=0.99, gae_lambda=0.92)
+def _action_count(space: spaces.Space) -> int:
+    """The independent choices in one action."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(map(_action_count, space.values() if isinstance(space, spaces.Dict) else space))
+    return math.prod(space.shape or ())
+
+
+def _our_horizon(episode_length: float | None) -> dict[str, float]:
+    """Look as far ahead as an episode lasts. A critic that is fitted on a replay is good enough for a low λ."""
+    if episode_length is None:
+        return {"gamma": 0.99, "gae_lambda": 0.95}
+    return {"gamma": 1 - 1 / min(max(episode_length, 100), 1000), "gae_lambda": 0.85}
+
+
+def _our_radius(samples: int, updates: int) -> float:
+    """A larger rollout gives a surer direction, and a policy that has come far needs finer steps."""
+    return 0.015 * min(max(math.sqrt(samples / ROLLOUT), 1), 3) / min(1 + updates / 400, 10)
 
 
 def _our_arguments(task: Task) -> dict[str, Any]:
-    n_steps, tuning = max(1024 // task.n_envs, 32), _tuning(task.action_space)
+    # Replaying images costs too many passes through a CNN, and an LSTM's old states no longer suit its weights.
+    can_replay = not (task.has_images or task.is_recurrent or task.given.get("clip_range_vf"))
+    replays = can_replay and task.given["n_critic_rollouts"] != 0
+    n_steps = max(ROLLOUT // task.n_envs, 16) if replays else max(2 * ROLLOUT // task.n_envs, 32)
     size = (task.given["n_steps"] or n_steps) * task.n_envs
-    if task.has_images:
-        fisher_samples = min(max(3_000_000 // spaces.flatdim(task.observation_space), 64), 256)
-    else:
-        fisher_samples = min(max(math.ceil(size / 2), 256), 2048)
-    return {
-        "learning_rate": 5e-4 if task.has_images else 3e-3,
+    fisher_samples = (
+        max(min(3_000_000 // spaces.flatdim(task.observation_space), 256), 64) if task.has_images else ROLLOUT
+    )
+    return _our_horizon(0 if replays else None) | {
+        "learning_rate": 5e-4 if task.has_images else 2.5e-3,
         "n_steps": n_steps,
-        "batch_size": min(max(size // 4, 16), 256),
-        "gamma": tuning.gamma,
-        "gae_lambda": tuning.gae_lambda,
+        # A quarter of a small rollout. A large one gets both more and larger minibatches.
+        "batch_size": max(min(size // 4, round(math.sqrt(size * ROLLOUT) / 4)), 16),
         "standardize": True,
-        "n_critic_rollouts": 0 if task.has_images or task.given.get("clip_range_vf") else 8,
-        "n_actor_rollouts": 1,
+        "n_critic_rollouts": 8 if replays else 0,
+        "n_actor_rollouts": 4,
         "max_kl_factor": 3.0,
-        "cg_max_steps": 6,
-        "cg_damping": tuning.cg_damping,
-        "sub_sampling_factor": math.ceil(size / fisher_samples),
-        "n_critic_updates": 3 if task.has_images else 4,
-        "momentum": tuning.momentum,
+        "cg_max_steps": 6 if task.has_images else 8,
+        "cg_damping": 0.06 * _action_count(task.action_space),  # The Fisher matrix is a sum over the choices.
+        "sub_sampling_factor": math.ceil(size / max(fisher_samples, 0 if task.has_images else min(size // 4, 2048))),
+        "n_critic_updates": 3 if task.has_images else 6,
+        "momentum": 0.0,
         "n_epochs": 4 if task.has_images else 6,
         "max_ratio": 1.5 if task.given.get("clip_range") is None else math.inf,
     }
@@ -105,15 +111,17 @@ def _textbook_arguments(task: Task) -> dict[str, Any]:
 
 OURS = Preset(
     _our_arguments,
-    radius=lambda action_space, updates: _tuning(action_space).target_kl / min(1 + updates / 200, 10),
+    _our_radius,
+    _our_horizon,
     own_critic=True,
     fitted_exploration=True,
     is_patient=True,
-    adam_betas=(0.7, 0.999),
+    adam_betas=(0.85, 0.999),
 )
 TEXTBOOK = Preset(
     _textbook_arguments,
-    radius=lambda action_space, updates: 0.01,
+    radius=lambda samples, updates: 0.01,
+    horizon=None,
     own_critic=False,
     fitted_exploration=False,
     is_patient=False,

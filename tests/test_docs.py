@@ -6,6 +6,8 @@ import re
 
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
 from sb3_trust.arguments import arguments
+from tests.step.test_limits import Costly
+from tests.step.test_objectives import entropy
 from tests.support import ALGORITHMS, make
 
 ROOT = pathlib.Path(__file__).parent.parent
@@ -47,10 +49,12 @@ def test_the_page_of_arguments_is_current():
 
 
 def test_the_page_of_logged_keys_lists_those_that_are_logged():
+    limits = {"cost_limit": 1, "reference_policy": make(), "reference_kl": 1, "objective_terms": {"name": entropy}}
     models = [make(TRPO, "box", target_kl=lambda _: 0), make(AdaptiveKLPPO, clip_range=0.2, clip_range_vf=1)]
+    models.append(make(env=Costly(), **limits))
     logged = {key[6:] for model in models for key in model.learn(64).logger.name_to_value if key.startswith("train/")}
     rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "logging.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert set(re.findall(r"`(\w+)`", " ".join(rows))) == logged
+    assert set(re.findall(r"`(\w+)`", re.sub("[<>]", "", " ".join(rows)))) == logged
 
 
 def test_links_between_pages_lead_somewhere():

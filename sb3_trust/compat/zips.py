@@ -98,7 +98,7 @@ class Saved:
         if "n_epochs" not in self._raw and getattr(kwargs.get("optimizer_class"), "__name__", "") == "RMSprop":
             changes["policy_kwargs"] = {key: value for key, value in kwargs.items() if not key.startswith("optimizer_")}
         given = {name: self._custom[name] for name in changes if name in self._custom}
-        return migrated | changes | given | {"_n_rollouts": 0, "_velocity": None}
+        return migrated | changes | given | {"_n_rollouts": 0, "_velocity": None, "_saved_radius": None}
 
     def _from_format_1(self) -> dict[str, Any]:
         """Its running moments become the first entry in the windows of recent rollouts. It had no replay."""
@@ -109,7 +109,9 @@ class Saved:
             new["inputs"] = [{"window": windows["features"]}]
         if "returns" in windows:
             new["returns"] = {"window": windows["returns"]}
-        return {"_statistics": new, "n_critic_rollouts": 0, "n_actor_rollouts": 1}
+        space = self["action_space"]
+        radius = (0.03 if spaces.flatdim(space) == 1 else 0.025) if isinstance(space, spaces.Box) else 0.015
+        return {"_statistics": new, "_saved_radius": radius, "n_critic_rollouts": 0, "n_actor_rollouts": 1}
 
     def _stale_defaults(self, n_envs: int | None, kwargs: dict[str, Any]) -> dict[str, None]:
         """What we chose, and the user left alone, is chosen again if what it was chosen for has changed."""

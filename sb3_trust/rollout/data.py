@@ -121,9 +121,8 @@ class Rollout:
         return self.cut(np.arange(self.first - self.reused, self.first), chunk, earlier=True)
 
     def subsample(self, chunk: int, factor: int) -> list[Batch]:
-        """As many random samples as make ``1 / factor`` of the newest rollout, from all that the actor learns from."""
-        rows = th.randperm(self.reused + self.size).numpy()[: self.size : factor]
-        return self.cut(self.first - self.reused + rows, chunk)
+        """As many random samples as make ``1 / factor`` of the newest rollout, from the earlier ones too."""
+        return self.cut(th.randperm(self.first + self.size).numpy()[: self.size : factor].copy(), chunk)
 
     def minibatches(self, chunk: int, size: int, epochs: int) -> Iterator[list[Batch]]:
         """Each shuffled epoch has ``ceil(self.size / size)`` minibatches of nearly equal size, cut into chunks."""

@@ -62,7 +62,12 @@ def constrain(
     directions = th.stack([th.zeros_like(gradient) if step is None else step, *(solve(slope).x for slope in slopes)])
     fisher, overlaps, gain, rows = (
         x.cpu().numpy()
-        for x in (model.curvatures(directions), directions @ directions.T, directions @ gradient, slopes @ directions.T)
+        for x in (
+            model.curvatures(directions, region.chunks),
+            directions @ directions.T,
+            directions @ gradient,
+            slopes @ directions.T,
+        )
     )
     metric, kl = fisher + damping * overlaps, region.radius - region.position.kl if step is None else fisher[0, 0] / 2
     weights, size = np.eye(len(directions))[0], 2 * kl if step is None else metric[0, 0]

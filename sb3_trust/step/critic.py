@@ -13,9 +13,10 @@ from sb3_trust.networks.parameters import Parts
 from sb3_trust.rollout.data import Batch, Rollout, leaves
 from sb3_trust.rollout.replay import Replay, discounted_sums
 from sb3_trust.scaling.coordinates import Coordinates
+from sb3_trust.scaling.layers import is_head
 from sb3_trust.step.descent import descend
 
-TRACE = 0.95
+TRACE = 0.97
 """The λ of a critic's own targets, when it is fitted on several rollouts."""
 OUTLIER = 5.0
 """Where values have a unit, an error or a gradient over this many counts only as this many."""
@@ -67,6 +68,12 @@ class Critic(NamedTuple):
         descend(network, network.critic_parameters, losses, minibatches, self.coordinates, 2 * loss.largest, world)
         return loss.mean(rollout, world)
 
+    def free_bias(self) -> th.Tensor | None:
+        """The value head's bias, if it is the critic's own and may learn."""
+        policy = self.network.policy
+        head, learns = getattr(policy, "value_net", None), any(group["lr"] for group in policy.optimizer.param_groups)
+        return head.bias if learns and is_head(head) and head.bias in set(self.network.critic_parameters) else None  # type: ignore[union-attr]
+
     def values(self, rollout: Rollout, start: int = 0) -> np.ndarray:
         """Of all the rollout's observations from this row on."""
         batches = rollout.cut(np.arange(start, len(leaves(rollout.observations)[0])), self.network.chunk)
@@ -100,7 +107,20 @@ def estimate(
     name, cuts, goes_on = critic.name, np.minimum(ratios, 1), gamma * ~replay.arrays["dones"]
     known = 0 if critic.rescaled else rollout.first
     values = np.concatenate([replay.notes[name].ravel() if known else [], critic.values(rollout, known)])
-    corrections = discounted_sums(cuts * replay.errors(name, values, gamma), max(TRACE, gae_lambda) * cuts * goes_on)
+    traces = max(TRACE, gae_lambda) * cuts * goes_on
+    corrections = discounted_sums(cuts * replay.errors(name, values, gamma), traces)
+    if epochs and critic.unit and (bias := critic.free_bias()) is not None:
+        # At a long horizon, targets follow the values' common level so closely that a fit would barely move it.
+        terminal = replay.arrays["dones"] & ~replay.arrays["truncated"]
+        lost = discounted_sums(cuts * np.where(terminal, 1, 1 - gamma), traces)
+        recent, largest = np.arange(len(cuts), dtype=float) + 1, OUTLIER * critic.unit
+        sums = th.tensor(
+            [(recent @ x).sum() / recent.sum() / cuts.shape[1] for x in (corrections.clip(-largest, largest), lost)]
+        )
+        error, loss_of_level = world.mean(sums).tolist()
+        shift = error / max(loss_of_level, 1e-3)
+        bias += shift
+        values, corrections = values + shift, corrections - shift * lost
     targets = _column(values[: cuts.size] + corrections.ravel(), rollout)
     loss = critic.fit(rollout, targets, _recent_minibatches(rollout, critic.network.chunk, batch_size, epochs), world)
 

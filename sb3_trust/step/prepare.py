@@ -73,9 +73,9 @@ def standardize(
         while step := inputs.shrinking(network.actor_parameters):
             if region.limit(Checkpoint(step), step, max(max_kl, region.position.kl)).fraction < 1:
                 break
-    if is_policys and isinstance(network.family, Gaussian):  # Its mean is measured in two standard deviations.
+    if is_policys and isinstance(network.family, Gaussian):  # Its mean is measured in standard deviations.
         log_std = world.mean(th.cat([point.outputs.chunk(2, dim=1)[1] for point in points]).mean(0))
-        heads += head_scales(getattr(policy, "action_net", None), 2 * log_std.exp().float())
+        heads += head_scales(getattr(policy, "action_net", None), log_std.exp().float())
     critic = critic._replace(coordinates=Coordinates([*inputs.scales, *heads]), unit=unit, rescaled=moved)
     return critic, statistics | {"inputs": inputs.state(), "returns": returns}
 

@@ -33,7 +33,7 @@ class QuadraticModel:
         self._input_to_raw = coordinates.to_raw(self._input.parts)
         self._output_to_standard = coordinates.gradient_to_standard(self._output.parts)
         self._sample = region.chunks
-        if sub_sampling_factor > 1 or region.rollout.reused:
+        if sub_sampling_factor > 1 or region.rollout.first:
             self._sample = region.rollout.subsample(region.network.chunk, sub_sampling_factor)
         self._kept: tuple[Batch, _Linearized] | None = None
 
@@ -78,15 +78,22 @@ class QuadraticModel:
         return self._reduced()
 
     def curvature(self, direction: th.Tensor) -> float:
-        """directionᵀ·F·direction, on the whole of the newest rollout."""
-        return float(self.curvatures(direction[None])) if 0 < float(direction.norm()) < math.inf else 0.0
+        """directionᵀ·F·direction on the newest rollout, or on the replay's subsample if it is larger there.
 
-    def curvatures(self, directions: th.Tensor) -> th.Tensor:
-        """The same for every pair of rows."""
-        region, lengths = self._region, directions.norm(dim=1).clamp(min=1e-300)
+        A step that is short on the newest states may undo what was learned on others.
+        """
+        if not 0 < float(direction.norm()) < math.inf:
+            return 0.0
+        earlier = self._region.world.any(self._region.rollout.first > 0)
+        wide = [float(self.curvatures(direction[None], self._sample))] if earlier else []
+        return max([float(self.curvatures(direction[None], self._region.chunks)), *wide])
+
+    def curvatures(self, directions: th.Tensor, batches: list[Batch]) -> th.Tensor:
+        """xᵀFy on these samples, for every pair of rows."""
+        lengths, count = directions.norm(dim=1).clamp(min=1e-300), sum(len(batch.rows) for batch in batches)
         total = directions.new_zeros(len(directions), len(directions))
-        for batch in region.chunks:
+        for batch in batches:
             _, push, fisher = self._linearized(batch)
             tangents = [push(self.to_raw(row)).double() for row in directions / lengths[:, None]]
             total += th.stack([x.flatten() for x in tangents]) @ th.stack([fisher(x).flatten() for x in tangents]).T
-        return region.world.mean(total / region.rollout.size) * th.outer(lengths, lengths)
+        return self._region.world.mean(total / count) * th.outer(lengths, lengths)

@@ -66,6 +66,7 @@ class Update:
             self.joined = self.replay.rollout(rollout, model.n_actor_rollouts)
             rollout = self.joined if self.replays else rollout
 
+        self.episode_length = self._measure_episodes() if self.replays else 0.0
         network = network_for(rollout)
         self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world)
         self.critic = Critic("reward", network)
@@ -74,6 +75,15 @@ class Update:
             drawn_with = self.replay.note("log_probs", now[rollout.first :])
             self.ratios = np.exp(np.minimum(now.reshape(drawn_with.shape) - drawn_with, 10))
         return region
+
+    def _measure_episodes(self) -> float:
+        """The steps for each episode that ended, over about the last ten episodes."""
+        assert self.collected is not None
+        dones, (steps, ends) = self.collected.dones, self.statistics.get("episodes", (0, 0))
+        new_ends = float(self.world.mean(th.tensor(float(dones.sum()))))
+        fading = 0.9**new_ends
+        steps, ends = self.statistics["episodes"] = fading * steps + dones.size, fading * ends + new_ends
+        return steps / (ends or dones.shape[1])
 
     def _opening(self) -> float:
         if "warm-up" not in self.statistics:
@@ -174,6 +184,7 @@ class Update:
             "entropy_loss": -terms["entropy"],
             "explained_variance": 1 - error / variance if variance else math.nan,
             "learning_rate": float(policy.optimizer.param_groups[0]["lr"]),
+            "gamma": self.model.gamma,
             "fast_path": int(isinstance(self.region.network, MlpNetwork)),
         }
         if constraints:
