@@ -279,8 +279,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
             self._resolve_arguments()
             buffers.check_buffer(self.rollout_buffer)
         self.policy.set_training_mode(False)
-        carried = self._statistics, self._replay, self._collected, self._trying_noise
-        update = Update(self, self._world, self._findings.about(self.policy), *carried)
+        carried = self._statistics, self._replay, self._collected, self._trying_noise, self._episodes_go_on
+        update = Update(self, self._world, self._findings.about(self.policy), *carried, self._n_rollouts)
         own = {name: getattr(self, name) for name in self._update_state}
         with contextlib.ExitStack() as stack:
             for policy in (self.policy, *map(self._cost_critic, self._cost_keys())):
@@ -324,7 +324,9 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
 
     def _aim(self, update: Update, critic_epochs: int) -> Constraints:
         """Give the trust region its objective, and return the constraints of any cost limits and reference."""
-        objective, limits = update.objective(self._current("ent_coef")), Limits(update, self._episodes_go_on)
+        if self.target_kl is None and not self.textbook and self.cost_limit is None:
+            update.follow_pace()
+        objective, limits = update.objective(self._current("ent_coef")), Limits(update)
         for key, limit in self._cost_limits().items():
             limits.add_cost(key, limit, self._cost_critics[key], critic_epochs)
         if self.reference_policy is not None:

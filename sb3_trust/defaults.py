@@ -27,6 +27,8 @@ class Preset(NamedTuple):
     """``target_kl``, for rollouts of this many samples, after this many updates of the run."""
     horizon: Callable[[float | None], dict[str, float]] | None
     """``gamma`` and ``gae_lambda``, given the mean length of an episode, or None where there was no replay."""
+    noise_pull: float
+    """How hard a Gaussian policy's noise is pulled back to where it began, at the start of a run."""
     own_critic: bool
     """Whether the critic gets an extractor of its own, where an extractor has weights."""
     fitted_exploration: bool
@@ -55,9 +57,14 @@ def _our_horizon(episode_length: float | None) -> dict[str, float]:
     return {"gamma": 1 - 1 / min(max(episode_length, 100), 1000), "gae_lambda": 0.85}
 
 
+def fading(updates: int) -> float:
+    """From 1 down to a tenth, as a run goes on."""
+    return 1 / min(1 + updates / 400, 10)
+
+
 def _our_radius(samples: int, updates: int) -> float:
     """A larger rollout gives a surer direction, and a policy that has come far needs finer steps."""
-    return 0.015 * min(max(math.sqrt(samples / ROLLOUT), 1), 3) / min(1 + updates / 400, 10)
+    return 0.015 * min(max(math.sqrt(samples / ROLLOUT), 1), 3) * fading(updates)
 
 
 def _our_arguments(task: Task) -> dict[str, Any]:
@@ -113,6 +120,7 @@ OURS = Preset(
     _our_arguments,
     _our_radius,
     _our_horizon,
+    noise_pull=0.06,
     own_critic=True,
     fitted_exploration=True,
     is_patient=True,
@@ -122,6 +130,7 @@ TEXTBOOK = Preset(
     _textbook_arguments,
     radius=lambda samples, updates: 0.01,
     horizon=None,
+    noise_pull=0.0,
     own_critic=False,
     fitted_exploration=False,
     is_patient=False,

@@ -99,13 +99,20 @@ class Replay:
         self.notes[name] = np.concatenate([self.notes[name][: self.first], own]) if self.first else own
         return self.notes[name]
 
-    def errors(self, name: str, values: np.ndarray, gamma: float) -> np.ndarray:
+    def outwardness(self, rollout: Rollout) -> np.ndarray:
+        """Advantages for leaving the usual observations behind: the coming rise in the distance from their mean."""
+        table = np.hstack([array.reshape(len(array), -1) for array in leaves(rollout.observations)]).astype(np.float64)
+        distances = np.linalg.norm((table - table.mean(0)) / np.maximum(table.std(0), 1e-12), axis=1)
+        rises = self.errors(0.0, distances, 1.0)
+        return discounted_sums(rises, 0.9 * ~self.arrays["dones"])
+
+    def errors(self, rewards: Any, values: np.ndarray, gamma: float) -> np.ndarray:
         """r + γ·V(next) − V at each step, given a value for each of the rollout's observations."""
         dones, truncated = self.arrays["dones"], self.arrays["truncated"]
         own, finals, last = np.split(values, [dones.size, len(values) - dones.shape[1]])
         following = np.concatenate([own[len(last) :], last]).reshape(dones.shape) * ~dones
         following[truncated] = finals
-        return self.rewards[name] + gamma * following - own.reshape(dones.shape)
+        return rewards + gamma * following - own.reshape(dones.shape)
 
 
 def discounted_sums(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
@@ -116,6 +123,19 @@ def discounted_sums(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
         factors[:-span] *= factors[span:]
         span *= 2
     return sums
+
+
+def episode_sums(values: np.ndarray, dones: np.ndarray, running: Any) -> tuple[np.ndarray, np.ndarray]:
+    """For values of (kind, step, environment): their sums over the episodes that ended, and over the unfinished ones.
+
+    Both are (kind, environment). ``running`` is the second result for the steps before, or None.
+    """
+    totals = values.cumsum(1, dtype=np.float64)
+    if np.shape(running) == totals[:, 0].shape:
+        totals += running[:, None]
+    last_ends = len(dones) - 1 - dones[::-1].argmax(0)
+    ended = np.where(dones.any(0), totals[:, last_ends, np.arange(dones.shape[1])], 0)
+    return ended, totals[:, -1] - ended
 
 
 def _zipped(function: Any, *items: Any) -> Any:

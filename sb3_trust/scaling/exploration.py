@@ -10,8 +10,8 @@ from sb3_trust.compat.untrained import is_orthogonal, is_untrained
 from sb3_trust.rollout.data import leaves
 from sb3_trust.scaling.layers import is_head
 
-MAX_NOISE = 0.6
-"""The largest initial standard deviation, as a share of the radius."""
+MAX_NOISE = 0.9
+"""The initial standard deviation of a single action, as a share of the radius."""
 SDE_NOISE = 1.0
 """That of each entry of gSDE's noise matrix. It is SB3's: gSDE is asked for where wide exploration is needed."""
 TRUSTED = 4.0
@@ -33,8 +33,8 @@ class ActionRange:
         self.first = np.where(self.widest > TRUSTED, 1.0, self.widest)
 
     def _log_std(self, radius: np.ndarray) -> th.Tensor:
-        # 1/√d keeps the length of the noise vector the same whatever the number of joints.
-        log_std = np.log(radius * min(MAX_NOISE, len(radius) ** -0.5))
+        # With more joints each gets less, so that the length of the noise vector grows only slowly.
+        log_std = np.log(radius * MAX_NOISE * len(radius) ** -0.35)
         if self._policy.use_sde:
             log_std += math.log(SDE_NOISE / MAX_NOISE)
             log_std = log_std if self._policy.log_std.shape[1] > 1 else log_std.mean(keepdims=True)

@@ -8,6 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_trust.distributed.world import World
+from sb3_trust.rollout.replay import episode_sums
 from sb3_trust.step.constraints import Constraint
 
 WINDOW_SAMPLES = 3072
@@ -34,11 +35,10 @@ class Budget:
 
     def observe(self, costs: np.ndarray, dones: np.ndarray, continues: bool, world: World) -> "Budget":
         """Add a rollout, given as (step, environment)."""
-        steps, envs = costs.shape
-        same = continues and np.shape(self.running) == (2, envs)
-        totals = np.stack([costs, np.ones_like(costs)]).cumsum(1) + (self.running[:, None] if same else 0)
-        ended = np.where(dones.any(0), totals[:, steps - 1 - dones[::-1].argmax(0), np.arange(envs)], 0)
-        running = totals[:, -1] - ended
+        steps = len(costs)
+        ended, running = episode_sums(
+            np.stack([costs, np.ones_like(costs)]), dones, self.running if continues else None
+        )
         own = th.tensor([costs.mean(), dones.sum(), *ended.sum(1), running[1].mean()], dtype=th.float64)
         *newest, unfinished = world.mean(own).tolist()
         recent = [tuple(newest), *self.recent]

@@ -108,7 +108,7 @@ def estimate(
     known = 0 if critic.rescaled else rollout.first
     values = np.concatenate([replay.notes[name].ravel() if known else [], critic.values(rollout, known)])
     traces = max(TRACE, gae_lambda) * cuts * goes_on
-    corrections = discounted_sums(cuts * replay.errors(name, values, gamma), traces)
+    corrections = discounted_sums(cuts * replay.errors(replay.rewards[name], values, gamma), traces)
     if epochs and critic.unit and (bias := critic.free_bias()) is not None:
         # At a long horizon, targets follow the values' common level so closely that a fit would barely move it.
         terminal = replay.arrays["dones"] & ~replay.arrays["truncated"]
@@ -126,7 +126,9 @@ def estimate(
 
     values = critic.values(rollout)
     replay.notes[name] = values[: cuts.size].reshape(cuts.shape)
-    advantages = discounted_sums(replay.errors(name, values, gamma), gae_lambda * goes_on * np.roll(cuts, -1, axis=0))
+    advantages = discounted_sums(
+        replay.errors(replay.rewards[name], values, gamma), gae_lambda * goes_on * np.roll(cuts, -1, axis=0)
+    )
     return Estimate(_column(advantages, rollout), _column(replay.notes[name], rollout), loss)
 
 

@@ -26,9 +26,8 @@ from sb3_trust.step.update import Update
 class Limits:
     """Add each limit, measure ``terms`` at the old policy, and then ask for the ``constraints``."""
 
-    def __init__(self, update: Update, continues: bool) -> None:
-        """``continues`` is False if the environments were reset before this rollout."""
-        self._update, self._continues = update, continues
+    def __init__(self, update: Update) -> None:
+        self._update = update
         self.terms: dict[str, tuple[float, Term]] = {}
         self._costs: dict[str, tuple[float, Budget, th.Tensor]] = {}
         self._reference: tuple[float, th.Tensor] | None = None
@@ -51,7 +50,9 @@ class Limits:
         advantages = update.estimate(critic, epochs).advantages
         if not update.replay.rewards[name].any():
             advantages = th.zeros_like(advantages)
-        budget = Budget(**saved.get("budget", {})).observe(costs, update.collected.dones, self._continues, update.world)
+        budget = Budget(**saved.get("budget", {})).observe(
+            costs, update.collected.dones, update.continues, update.world
+        )
         update.statistics[name] = saved | {"rewards": vars(sizes)}
         advantages = update.weighted(advantages, centre=True, normalize=False)
         self.terms[name] = 0.0, Surrogate(advantages)
@@ -69,7 +70,9 @@ class Limits:
         replay, rollout, model = self._update.replay, self._update.joined, self._update.model
         assert replay is not None
         values = critic.values(rollout, rollout.first) * trained
-        errors = replay.errors(critic.name, np.pad(values, (rollout.first, 0)), model.gamma)[replay.first :]
+        errors = replay.errors(replay.rewards[critic.name], np.pad(values, (rollout.first, 0)), model.gamma)[
+            replay.first :
+        ]
         advantages = discounted_sums(errors, model.gamma * model.gae_lambda * ~replay.arrays["dones"][replay.first :])
         own = values[: rollout.size]
         return {"values": th.from_numpy(own), "returns": th.from_numpy(own + advantages.ravel())}
@@ -78,7 +81,7 @@ class Limits:
         update, region, buffer = self._update, self._update.region, self._update.model.rollout_buffer
         if region.rollout.device.type != "cpu":
             policy = copy.deepcopy(policy).to(region.rollout.device)
-        states = update.statistics.get("reference states") if self._continues else None
+        states = update.statistics.get("reference states") if update.continues else None
         outputs, update.statistics["reference states"] = reference_outputs(policy, region, buffer, states)
 
         def reference(batch: Batch) -> th.Tensor:
@@ -105,5 +108,5 @@ class Limits:
             radius = min(radius, max(limit, kl) / 2)
             found["reference_kl"] = reference_constraint(limit, kl, radius, advantages)
             update.log["reference_kl_limit"] = limit
-        region.radius = max(radius, min(region.position.kl, region.radius))
+        region.narrow(radius)
         return found

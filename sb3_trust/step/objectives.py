@@ -97,6 +97,29 @@ class Entropy:
         return point.family.entropy_gradient(point.outputs)
 
 
+class GaussianReserve:
+    """What keeps a Gaussian policy exploring: a pull of its noise towards ``log_std``, and of its mean into the bounds.
+
+    Beyond a bound every action is clipped to the same one, so the surrogate cannot bring the mean back.
+    """
+
+    def __init__(self, log_std: th.Tensor, pull: float, low: th.Tensor, high: th.Tensor) -> None:
+        self._log_std, self._pull, self._low, self._high = log_std, pull, low, high
+        self._half = (high / 2 - low / 2).clamp(min=1e-12)
+
+    def _parts(self, point: Point) -> tuple[th.Tensor, th.Tensor]:
+        mean, log_std = point.outputs.chunk(2, dim=1)
+        return (mean - mean.clamp(self._low, self._high)) / self._half, log_std - self._log_std
+
+    def values(self, point: Point) -> th.Tensor:
+        outside, widening = self._parts(point)
+        return (self._pull * (widening - th.expm1(2 * widening) / 2) - 0.15 * outside.square()).sum(1)
+
+    def gradient(self, point: Point, weight: float, into: Parts) -> th.Tensor:
+        outside, widening = self._parts(point)
+        return th.cat([-0.3 * outside / self._half, -self._pull * th.expm1(2 * widening)], dim=1)
+
+
 class Samples(NamedTuple):
     """What a function in ``objective_terms`` is given: some samples of the rollout, on the policy's device."""
 

@@ -100,6 +100,10 @@ class TrustRegion:
         self.position = self._measure(self.network.outputs)
         return self.position
 
+    def narrow(self, radius: float) -> None:
+        """Lower the radius, but leave room beyond what the update has used already."""
+        self.radius = min(self.radius, max(radius, 2 * self.position.kl))
+
     def radii(self, count: float) -> float:
         """``count`` times the radius. Infinitely many are no limit, even where a schedule has made the radius 0."""
         return count * self.radius if count < math.inf else math.inf

@@ -9,8 +9,9 @@ import torch as th
 from torch.nn.functional import pad
 
 from sb3_trust.compat.untrained import has_only_its_actor_trained
-from sb3_trust.defaults import preset
+from sb3_trust.defaults import Preset, fading, preset
 from sb3_trust.distributed.world import World
+from sb3_trust.networks.families import Gaussian
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings
 from sb3_trust.rollout import buffers
@@ -21,12 +22,13 @@ from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.step import prepare
 from sb3_trust.step.constraints import Constraints
 from sb3_trust.step.critic import Critic, estimate
-from sb3_trust.step.objectives import Surrogate, Term, entropy_term, users_term
+from sb3_trust.step.objectives import GaussianReserve, Surrogate, Term, entropy_term, users_term
+from sb3_trust.step.pace import Pace
 from sb3_trust.step.region import TrustRegion
 
 MAX_WEIGHT = 2.0
 """The largest importance weight of a reused sample."""
-FADING = 0.7
+FADING = 0.84
 """How much a rollout counts, against the one after it."""
 WARM_UP = 10
 """The updates over which the radius opens, when a trained actor begins with an untrained critic."""
@@ -47,7 +49,15 @@ class Update:
     collected: Collected | None
     """None if the buffer was not filled by our collector."""
     tried_noise: bool
+    continues: bool
+    """False if the environments were reset before this rollout."""
+    n_rollouts: int
+    """How many updates the run has had."""
     log: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def preset(self) -> Preset:
+        return preset(self.model.textbook)
 
     def begin(self, network_for: Any, radius: float) -> TrustRegion:
         """Read the buffer, and take the policy as it is for π_old. No weight changes."""
@@ -87,7 +97,7 @@ class Update:
 
     def _opening(self) -> float:
         if "warm-up" not in self.statistics:
-            waits = preset(self.model.textbook).is_patient and has_only_its_actor_trained(self.model.policy)
+            waits = self.preset.is_patient and has_only_its_actor_trained(self.model.policy)
             self.statistics["warm-up"] = 0 if waits else WARM_UP
         self.statistics["warm-up"] = min(self.statistics["warm-up"] + 1, WARM_UP)
         return (self.statistics["warm-up"] / WARM_UP) ** 2
@@ -139,21 +149,56 @@ class Update:
     def objective(self, ent_coef: float) -> dict[str, tuple[float, Term]]:
         """The terms to maximize, with their weights: L, the entropy, and any of the user's."""
         region, model, columns = self.region, self.model, self.region.rollout.columns
-        advantages = self.weighted(columns["advantages"], model.normalize_advantage, model.normalize_advantage)
+        advantages, normalize = columns["advantages"], model.normalize_advantage
+        if self._is_stuck():
+            assert self.replay is not None
+            advantages = th.as_tensor(self.replay.outwardness(region.rollout).ravel(), device=advantages.device)
+        advantages = self.weighted(advantages, normalize, normalize)
         columns["advantages"] = th.zeros_like(advantages) if self._silence() else advantages
-        terms = {
+        terms: dict[str, tuple[float, Term]] = {
             "surrogate": (1.0, Surrogate(columns["advantages"])),
             "entropy": (ent_coef, entropy_term(region.network.calls, ent_coef)),
         }
+        if self.replays and self.preset.noise_pull and normalize and not self._silence():
+            terms |= self._reserve()
         for name, function in (model.objective_terms or {}).items():
             terms[f"term_{name}"] = 1.0, users_term(name, function, region.network.calls, region.old)
         return terms
+
+    def _reserve(self) -> dict[str, tuple[float, Term]]:
+        policy, family = self.model.policy, self.region.network.family
+        if type(family) is not Gaussian or self.model.use_sde or not hasattr(policy, "log_std") or family.squashed:
+            return {}
+        space, now = self.model.action_space, self.region.old.outputs(self.region.chunks[0])[0].chunk(2)[1]
+        first = self.statistics.setdefault("first log_std", self.world.mean(now.clone()).cpu().numpy())
+        log_std, low, high = (th.as_tensor(x.ravel()).to(now) for x in (first, space.low, space.high))
+        pull = self.preset.noise_pull * fading(self.n_rollouts) / math.sqrt(len(now))
+        return {"reserve": (1.0, GaussianReserve(log_std, pull, low, high))}
+
+    def _is_stuck(self) -> bool:
+        """Every step costs the same and no episode finds a way out, so anything is better than going on like this."""
+        costs = self.rewards.last is not None and self.rewards.last < 0
+        return self.preset.is_patient and self.replays and costs and not self.rewards.patience
 
     def _silence(self) -> str | None:
         """Why the advantages count as 0, if they do."""
         if self.tried_noise:
             return "choosing the noise"
-        return "no reward signal" if preset(self.model.textbook).is_patient and not self.rewards.patience else None
+        waits = self.preset.is_patient and not self.rewards.patience and not self._is_stuck()
+        return "no reward signal" if waits else None
+
+    def follow_pace(self) -> None:
+        """Narrow the radius where the returns have stopped rising."""
+        if self.collected is None or not self.replays or not self.rewards.patience:
+            return
+        rewards, wrapper = self.collected.rewards, self.model.get_vec_normalize_env()
+        spread = math.sqrt(self.world.moments(self.region.rollout.newest("advantages"))[1])
+        if wrapper is not None:
+            rewards, spread = wrapper.unnormalize_reward(rewards), float(wrapper.unnormalize_reward(spread))
+        pace = Pace(**self.statistics.get("pace", {}) if self.n_rollouts else {})
+        pace = pace.observe(rewards, self.collected.dones, self.continues, spread, self.world)
+        self.statistics["pace"] = vars(pace)
+        self.region.narrow(pace.share() * self.region.radius)
 
     def stay(self, has_gradient: bool, reason: str) -> None:
         """Take no step, and say why. ``reason`` serves if there was a gradient and a radius."""

@@ -178,7 +178,7 @@ def test_bad_limits_are_named(kwargs):
 
 
 def test_a_reference_for_other_spaces_is_refused():
-    with pytest.raises(ValueError, match="reference_policy.*action_space"):
+    with pytest.raises(ValueError, match=r"reference_policy.*action_space"):
         make(reference_policy=make(head="box"))
 
 
