@@ -8,6 +8,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import FloatSchedule
 
 from sb3_trust import arguments as rules
+from sb3_trust import defaults
 from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
 from sb3_trust.networks.parameters import Checkpoint
@@ -96,9 +97,10 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             update.prepare()
 
             # Critic: on a replay, V is fitted first and gives the advantages. Otherwise it learns beside the actor.
+            critic_epochs = max(self.n_epochs, defaults.CRITIC_EPOCHS)
             if update.replays:
-                update.fit_critic(self.n_epochs)
-            constraints = self._aim(update, self.n_epochs)
+                update.fit_critic(critic_epochs)
+            constraints = self._aim(update, critic_epochs)
 
             # The actor's loss: −(L − β·KL). A constraint adds its term, times a multiplier.
             weights, share = multipliers(constraints, region) if constraints else ({}, 1.0)
@@ -118,8 +120,11 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
 
             # Descend, for some epochs of minibatches.
             origin, coordinates = Checkpoint([*actor, *critic]), update.critic.coordinates
+            rate = defaults.ACTOR_RATE if update.replays and "learning_rate" in self._chosen else 1.0
             minibatches = region.rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
-            descend(network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world)
+            descend(
+                network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world, rate
+            )
 
             # Measure: shorten a step that went too far, and set β for the next rollout.
             move = self._limit(region, origin, max_kl, ceilings(constraints))

@@ -41,6 +41,9 @@ class Preset(NamedTuple):
 
 ROLLOUT = 512
 """The samples in a rollout. Small, frequent updates pay, since the last few rollouts are used again."""
+CRITIC_EPOCHS = 6
+ACTOR_RATE = 0.4
+"""On a replay, AdaptiveKLPPO's actor takes this share of the default learning rate, which suits the critic."""
 
 
 def _action_count(space: spaces.Space) -> int:
@@ -88,9 +91,9 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "cg_max_steps": 6 if task.has_images else 8,
         "cg_damping": 0.06 * _action_count(task.action_space),  # The Fisher matrix is a sum over the choices.
         "sub_sampling_factor": math.ceil(size / max(fisher_samples, 0 if task.has_images else min(size // 4, 2048))),
-        "n_critic_updates": 3 if task.has_images else 6,
+        "n_critic_updates": 3 if task.has_images else CRITIC_EPOCHS,
         "momentum": 0.0,
-        "n_epochs": 4 if task.has_images else 6,
+        "n_epochs": 4 if task.has_images else 3 if replays else 6,
         "max_ratio": 1.5 if task.given.get("clip_range") is None else math.inf,
     }
 

@@ -126,16 +126,18 @@ def discounted_sums(terms: np.ndarray, factors: np.ndarray) -> np.ndarray:
 
 
 def episode_sums(values: np.ndarray, dones: np.ndarray, running: Any) -> tuple[np.ndarray, np.ndarray]:
-    """For values of (kind, step, environment): their sums over the episodes that ended, and over the unfinished ones.
+    """For values of (kind, step, environment): their sums over each episode that ended, and over each unfinished one.
 
-    Both are (kind, environment). ``running`` is the second result for the steps before, or None.
+    ``running`` is the second result for the steps before, or None.
     """
     totals = values.cumsum(1, dtype=np.float64)
     if np.shape(running) == totals[:, 0].shape:
         totals += running[:, None]
-    last_ends = len(dones) - 1 - dones[::-1].argmax(0)
-    ended = np.where(dones.any(0), totals[:, last_ends, np.arange(dones.shape[1])], 0)
-    return ended, totals[:, -1] - ended
+    envs, steps = dones.T.nonzero()
+    at_ends, spent = totals[:, steps, envs], np.zeros_like(totals[:, 0])
+    before = np.where(np.diff(envs, prepend=-1) == 0, np.roll(at_ends, 1, axis=1), 0)
+    np.add.at(spent.T, envs, (at_ends - before).T)
+    return at_ends - before, totals[:, -1] - spent
 
 
 def _zipped(function: Any, *items: Any) -> Any:

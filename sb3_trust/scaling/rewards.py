@@ -63,6 +63,6 @@ class Returns:
         return replace(self, window=extended(self.window, newest))
 
     def unit(self, largest_value: float) -> float:
-        """Their spread, or a tenth of their size where they hardly vary. 0 if there has been no reward."""
+        """Their spread, or a small share of their size where they hardly vary. 0 if there has been no reward."""
         centre, spread = (float(x[0]) for x in pooled(self.window))
-        return min(max(spread, abs(centre) / 10), largest_value)
+        return min(max(spread, abs(centre) / 200), largest_value)

@@ -18,8 +18,8 @@ from sb3_trust.step.descent import descend
 
 TRACE = 0.97
 """The λ of a critic's own targets, when it is fitted on several rollouts."""
-OUTLIER = 5.0
-"""Where values have a unit, an error or a gradient over this many counts only as this many."""
+OUTLIER = 1.0
+"""Where values have a unit, an error of over this many counts only as this many: the loss is Huber's."""
 
 
 class ValueLoss:
@@ -109,11 +109,12 @@ def estimate(
     values = np.concatenate([replay.notes[name].ravel() if known else [], critic.values(rollout, known)])
     traces = max(TRACE, gae_lambda) * cuts * goes_on
     corrections = discounted_sums(cuts * replay.errors(replay.rewards[name], values, gamma), traces)
-    if epochs and critic.unit and (bias := critic.free_bias()) is not None:
+    bias = critic.free_bias() if epochs else None
+    if critic.unit and bias is not None:
         # At a long horizon, targets follow the values' common level so closely that a fit would barely move it.
         terminal = replay.arrays["dones"] & ~replay.arrays["truncated"]
         lost = discounted_sums(cuts * np.where(terminal, 1, 1 - gamma), traces)
-        recent, largest = np.arange(len(cuts), dtype=float) + 1, OUTLIER * critic.unit
+        recent, largest = np.arange(len(cuts), dtype=float) + 1, 5 * critic.unit
         sums = th.tensor(
             [(recent @ x).sum() / recent.sum() / cuts.shape[1] for x in (corrections.clip(-largest, largest), lost)]
         )
@@ -126,9 +127,12 @@ def estimate(
 
     values = critic.values(rollout)
     replay.notes[name] = values[: cuts.size].reshape(cuts.shape)
-    advantages = discounted_sums(
-        replay.errors(replay.rewards[name], values, gamma), gae_lambda * goes_on * np.roll(cuts, -1, axis=0)
-    )
+    errors = replay.errors(replay.rewards[name], values, gamma)
+    if bias is not None:  # What is left of an error in the level would count more, the further an episode goes on.
+        errors -= float(
+            world.mean(th.tensor(np.average(errors[replay.first // 2 :], weights=cuts[replay.first // 2 :] + 1e-9)))
+        )
+    advantages = discounted_sums(errors, gae_lambda * goes_on * np.roll(cuts, -1, axis=0))
     return Estimate(_column(advantages, rollout), _column(replay.notes[name], rollout), loss)
 
 

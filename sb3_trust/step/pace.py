@@ -21,26 +21,31 @@ SMALLEST = 0.1
 class Pace:
     running: Any = None
     """The return of each environment's episode so far."""
-    block: Any = (0.0, 0.0, 0.0)
-    """The samples, episodes and summed returns of the open block."""
+    block: Any = (0.0, 0.0, 0.0, 0.0)
+    """The open block's samples and episodes, and the sums of their returns and of the squares."""
     best: float = -np.inf
+    worst: float = np.inf
     trust: float = 1.0
-    """It widens after a block that beat the best so far, and narrows after one that did not."""
+    """It falls after a block that is clearly worse than the best, and rises after one that beats it."""
     spreads: Any = ()
     """Of the advantages of the last updates. Where they have shrunk, there is less left to gain."""
 
     def observe(self, rewards: np.ndarray, dones: np.ndarray, continues: bool, spread: float, world: World) -> "Pace":
-        ended, running = episode_sums(rewards[None], dones, self.running if continues else None)
-        own = th.tensor([dones.size, dones.sum(), ended.sum()], dtype=th.float64)
-        samples, episodes, total = block = self.block + world.size * world.mean(own).numpy()
+        (returns,), running = episode_sums(rewards[None], dones, self.running if continues else None)
+        own = th.tensor([dones.size, len(returns), returns.sum(), returns @ returns], dtype=th.float64)
+        samples, episodes, total, squares = block = self.block + world.size * world.mean(own).numpy()
         new = replace(self, running=running, block=block, spreads=np.append(self.spreads, spread)[-SPREADS:])
         if samples < BLOCK_SAMPLES or episodes < BLOCK_EPISODES:
             return new
-        mean, new = float(total / episodes), replace(new, block=Pace.block)
+        mean = float(total / episodes)
+        new = replace(new, block=Pace.block, worst=min(self.worst, mean))
         if mean >= self.best:
             return replace(new, best=mean, trust=min(self.trust / FACTOR, 1))
-        return replace(new, best=self.best + 0.2 * (mean - self.best), trust=max(self.trust * FACTOR, SMALLEST))
+        error = (max(squares / episodes - mean**2, 0) / (episodes - 1)) ** 0.5
+        fell = self.best - mean > max(2 * error, (self.best - new.worst) / 20)
+        trust = max(self.trust * FACTOR, SMALLEST) if fell else self.trust
+        return replace(new, best=self.best + 0.2 * (mean - self.best), trust=trust)
 
     def share(self) -> float:
         usual = float(np.median(self.spreads))
-        return self.trust * (min(max(float(self.spreads[-1]) / usual, SMALLEST), 1) if usual else 1)
+        return self.trust * (min(max(1.5 * float(self.spreads[-1]) / usual, SMALLEST), 1) if usual else 1)
