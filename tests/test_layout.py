@@ -5,13 +5,14 @@ import pathlib
 
 PACKAGE = pathlib.Path(__file__).parents[1] / "sb3_trust"
 LAYERS = [
-    "arguments defaults extras files finite optim",
+    "arguments defaults extras files finite hybrid optim",
+    "policies vector",
     "compat shared_arguments",
     "distributed rollout",
     "networks",
     "scaling",
     "collect step",
-    "algorithm",
+    "algorithm evaluation exporting",
     "natural_gradient",
     "npg trpo adaptive_kl_ppo",
     "__init__",

@@ -49,15 +49,18 @@ class PolicyActor:
             actions, values, log_probs, *states = self.policy(tensors, *memory, **masks)
         return tensors, actions.cpu().numpy(), values, log_probs, states[0] if recurrent else None
 
-    def on_step(self, callback: BaseCallback, now: Situation) -> bool:
+    def note(self, values: Any, log_probs: Any) -> None:
+        """Is shown a step's results before a callback can edit them."""
+
+    def on_step(self, callback: BaseCallback) -> bool:
         return callback.on_step()
 
-    def values(self, observations: Any, starts: Any, lstm_states: Any, env: slice = slice(None)) -> th.Tensor:
-        """Of observations that are tensors already, in the environments ``env``."""
+    def values(self, observations: Any, starts: Any, lstm_states: Any, envs: Any = slice(None)) -> th.Tensor:
+        """Of observations that are tensors already, in the environments ``envs``."""
         with th.no_grad():
             if lstm_states is None:
                 return self.policy.predict_values(observations)
-            states = tuple(state[:, env].contiguous() for state in lstm_states.vf)
+            states = tuple(state[:, envs].contiguous() for state in lstm_states.vf)
             with without_onednn():
                 return self.policy.predict_values(observations, states, self._starts(starts))
 
@@ -69,8 +72,8 @@ class PolicyActor:
         actions = actions.reshape(-1, 1) if actions.ndim == 1 else actions
         buffer.add(now.observations, actions, rewards, now.starts, values, log_probs, **extras)
 
-    def finish(self, buffer: Any, now: Situation) -> None:
-        """Complete a full buffer. ``now`` is its last step."""
+    def finish(self, buffer: Any) -> None:
+        """Complete a full buffer."""
 
 
 class FastActor(PolicyActor):
@@ -95,17 +98,19 @@ class FastActor(PolicyActor):
         actions = self._runner.act(now.observations, next(self._noises), now.masks)
         if not self._eager:
             return None, actions, None, None, None
-        self._latent = self._runner.latent
+        self._latent, self._masks = self._runner.latent, now.masks
         values, log_probs = self._runner.values(now.observations), self._runner.log_probs(actions, now.masks)
-        self._computed.append((values[:, 0].copy(), log_probs.copy()))
         return self.tensors(now.observations), actions, th.from_numpy(values), th.from_numpy(log_probs), None
 
-    def on_step(self, callback: BaseCallback, now: Situation) -> bool:
+    def note(self, values: Any, log_probs: Any) -> None:
+        self._computed.append((values.numpy()[:, 0].copy(), log_probs.numpy().copy()))
+
+    def on_step(self, callback: BaseCallback) -> bool:
         if not self._eager:
             return callback.on_step()
-        return on_step_with_distribution(callback, self.policy, self._latent, now.masks)
+        return on_step_with_distribution(callback, self.policy, self._latent, self._masks)
 
-    def values(self, observations: Any, starts: Any, lstm_states: Any, env: slice = slice(None)) -> th.Tensor:
+    def values(self, observations: Any, starts: Any, lstm_states: Any, envs: Any = slice(None)) -> th.Tensor:
         return th.from_numpy(self._runner.values(map_observations(th.Tensor.numpy, observations)))
 
     def store(
@@ -128,10 +133,10 @@ class FastActor(PolicyActor):
             buffer.values[step], buffer.log_probs[step] = values.numpy().T, log_probs.numpy()
         buffer.pos, buffer.full = step + 1, step + 1 == buffer.buffer_size
 
-    def finish(self, buffer: Any, now: Situation) -> None:
+    def finish(self, buffer: Any) -> None:
         if self._eager:
             with unvalidated():
-                set_distribution(self.policy, self._latent, now.masks)
+                set_distribution(self.policy, self._latent, self._masks)
         if not (self._own_buffer and self._whole) or self._weights.displacement():
             return
         rollout, network = read(buffer, self._device), MlpNetwork(self._runner.mlp)

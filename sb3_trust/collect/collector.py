@@ -8,16 +8,22 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.type_aliases import GymEnv
 from stable_baselines3.common.vec_env import VecEnv
 from torch.nn.parameter import is_lazy
 
-from sb3_trust.collect.actions import MaskChecker, env_actions
+from sb3_trust.arguments import warn
+from sb3_trust.collect.actions import env_actions
 from sb3_trust.collect.actors import FastActor, PolicyActor, Situation
+from sb3_trust.collect.aligner import Aligner, Step
+from sb3_trust.collect.masks import MaskChecker
 from sb3_trust.collect.runner import MlpRunner
+from sb3_trust.compat.buffers import buffer_class
 from sb3_trust.compat.callbacks import is_empty, may_watch
 from sb3_trust.compat.kinds import kind_of
 from sb3_trust.compat.stock import runs_stock_code
 from sb3_trust.compat.switches import one_thread
+from sb3_trust.compat.wrappers import passes_actions_on, transposed_images
 from sb3_trust.defaults import is_small
 from sb3_trust.distributed.world import World
 from sb3_trust.finite import all_finite, require_finite
@@ -25,6 +31,8 @@ from sb3_trust.networks.mlp.view import recognize
 from sb3_trust.rollout.buffers import Collected
 from sb3_trust.rollout.data import map_observations
 from sb3_trust.scaling.exploration import RadiusSearch
+from sb3_trust.vector.adapter import GymnasiumVecEnv, as_vec_env, innermost
+from sb3_trust.vector.infos import Infos, numbers
 
 
 class Collector(OnPolicyAlgorithm):
@@ -37,6 +45,23 @@ class Collector(OnPolicyAlgorithm):
     _last_lstm_states: Any = None
     _radius_search: RadiusSearch | None = None
     _collected: Collected | None = None
+    _channels_last: list[str | None] | None = None
+    """The images that the environment gives with channels last, by key. It is saved for ``export``."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.env is not None:
+            self._channels_last = transposed_images(self.env)
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return OnPolicyAlgorithm._wrap_env(as_vec_env(env), verbose, monitor_wrapper)
+
+    def _update_info_buffer(self, infos: Any, dones: np.ndarray | None = None) -> None:
+        if dones is not None and type(infos) is not list and isinstance(infos, Infos):
+            ended = dones.nonzero()[0]
+            infos, dones = [infos[env] for env in ended.tolist()], dones[ended]
+        super()._update_info_buffer(infos, dones)
 
     @functools.cached_property
     def _check_masks(self) -> MaskChecker:
@@ -70,9 +95,11 @@ class Collector(OnPolicyAlgorithm):
         state: tuple[np.ndarray, ...] | None = None,
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
-        action_masks: np.ndarray | None = None,
-    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        action_masks: Any = None,
+    ) -> tuple[Any, tuple[np.ndarray, ...] | None]:
         """The action for an observation or a batch of them, and the next state of a recurrent policy.
+
+        In a Dict or Tuple action space, a batch of actions is a list of dicts or tuples, as a VecEnv takes it.
 
         :param action_masks: The legal actions, for a Maskable policy.
         """
@@ -82,6 +109,12 @@ class Collector(OnPolicyAlgorithm):
             actions = runner.predict(observation, deterministic, masks)
             if actions is not None:
                 return actions, state
+        forgotten = state is None and episode_start is not None and not np.all(episode_start)
+        if forgotten and masks is not None and kind_of(self.policy_class).recurrent:
+            warn(
+                "predict() got no `state` in the middle of an episode, so the policy has no memory. sb3-contrib's "
+                "masked evaluation drops the state: use sb3_trust.evaluate_policy or sb3_trust.EvalCallback."
+            )
         extra = {} if masks is None else {"action_masks": masks}
         result = self.policy.predict(observation, state, episode_start, deterministic, **extra)
         self._usable_runner(
@@ -95,7 +128,7 @@ class Collector(OnPolicyAlgorithm):
                 raise ValueError(f"The policy cannot act: its parameter {name} is not finite.")
         if (runner := self._choose_runner(self._last_obs)) is None:
             return PolicyActor(self.policy)
-        stock = type(buffer) is kind_of(self.policy_class).buffer_class(self.observation_space)
+        stock = type(buffer) is buffer_class(self.policy)
         own_buffer = stock and "add" not in vars(buffer) and buffer.buffer_size == n_steps
         return FastActor(runner, self.n_envs, watching, own_buffer, whole)
 
@@ -112,38 +145,43 @@ class Collector(OnPolicyAlgorithm):
             self.policy.reset_noise(env.num_envs)
         callback.on_rollout_start()
 
-        search, masked = self._radius_search, kind_of(self.policy_class).masked and self._use_masking
+        search, inner = self._radius_search, innermost(env)
         listening, watching = not is_empty(callback), may_watch(callback) or search is not None
         self._require_finite("observation", self._last_obs, 0)
-        actor, to_env = self._actor(rollout_buffer, n_rollout_steps, watching, whole=True), env_actions(self.policy)
-        stride, action_masks, truncations = env.num_envs * self._world.size, None, {}
-        cost_keys = self._cost_keys()
+        actor = self._actor(rollout_buffer, n_rollout_steps, watching, whole=True)
+        gymnasium = isinstance(inner, GymnasiumVecEnv)
+        # SB3's own wrappers pass actions on untouched. A user's wrapper or callback gets SB3's list of them.
+        to_env = env_actions(self.policy, joined=gymnasium and not watching and passes_actions_on(env))
+        masked = kind_of(self.policy_class).masked and self._use_masking
+        take_step = functools.partial(self._take_step, env, to_env, masked)
+        aligner = Aligner(n_rollout_steps, inner.resetting) if gymnasium and inner.lags else None
+        stride, truncations, cost_keys = env.num_envs * self._world.size, {}, self._cost_keys()
         costs = np.zeros((n_rollout_steps, env.num_envs, len(cost_keys)))
 
         for n_steps in range(n_rollout_steps):
-            searching = search is not None and not search.done
-            if search and searching:
-                search.draw()
-            if self.use_sde and (searching or (self.sde_sample_freq > 0 and n_steps % self.sde_sample_freq == 0)):
-                self.policy.reset_noise(env.num_envs)
-            if masked:
-                where = f"at step {n_steps} of the rollout"
-                action_masks = self._check_masks(env.env_method("action_masks"), where, env.num_envs)
             if watching and not actor.is_current(self.policy):
                 actor = self._actor(rollout_buffer, n_rollout_steps, watching, whole=False)
-            now = Situation(self._last_obs, self._last_episode_starts, self._last_lstm_states, action_masks)
-            obs_tensor, actions, values, log_probs, lstm_states = actor.step(now)
-            if log_probs is not None:
-                self._require_finite("log-probability from the policy", log_probs.cpu().numpy(), n_steps)
-            clipped_actions = to_env(actions)
-
-            new_obs, rewards, dones, infos = env.step(clipped_actions)
+            if aligner is None:
+                step = take_step(actor, n_steps)
+            else:
+                while aligner.ready <= n_steps:
+                    self._feed(aligner, inner, take_step, actor)
+                step = aligner.row(n_steps)
+                if watching:
+                    step = step._replace(
+                        obs_tensor=actor.tensors(step.now.observations), clipped_actions=to_env(step.actions)
+                    )
+            now, obs_tensor, actions, values, log_probs, lstm_states, clipped_actions = step[:7]
+            (new_obs, rewards, dones, infos), action_masks = step[7:], now.masks
+            if watching:
+                infos = list(infos) if gymnasium else infos
+                actor.note(values, log_probs)
             self.num_timesteps += stride
             if listening:
                 callback.update_locals(locals())
-                if not actor.on_step(callback, now):
+                if not actor.on_step(callback):
                     return False
-                if watching and self._last_obs is not now.observations:
+                if watching and aligner is None and self._last_obs is not now.observations:
                     now = now._replace(observations=self._last_obs)
 
             if not (all_finite(rewards) and all_finite(new_obs)):
@@ -151,29 +189,28 @@ class Collector(OnPolicyAlgorithm):
                 self._require_finite("observation", new_obs, n_steps + 1)
             if cost_keys:
                 costs[n_steps] = self._read_costs(infos, cost_keys, n_steps)
-            self._update_info_buffer(infos, dones)
-            if search and searching:
-                search.observe(now.observations, clipped_actions, rewards, new_obs, dones)
+            if aligner is None:
+                self._update_info_buffer(infos, dones)
+                if search and not search.done:
+                    search.observe(now.observations, actions, rewards, new_obs, dones)
             # An episode that only ran out of time is credited with the value of where it stopped.
-            for idx in dones.nonzero()[0].tolist():
-                last = infos[idx].get("terminal_observation")
-                if last is not None and infos[idx].get("TimeLimit.truncated", False):
-                    self._require_finite("terminal observation", last, n_steps, idx)
-                    terminal_obs = self.policy.obs_to_tensor(last)[0]
-                    terminal_value = actor.values(terminal_obs, [False], lstm_states, slice(idx, idx + 1))[0]
-                    truncations[n_steps, idx] = rewards[idx], last
-                    rewards[idx] += self.gamma * terminal_value.item()
+            if (ended := dones.nonzero()[0].tolist()) and (finals := _final_observations(infos, ended)):
+                envs, terminal_obs = list(finals), self._final_tensors(finals, n_steps)
+                terminal_value = actor.values(terminal_obs, [False] * len(envs), lstm_states, envs).flatten()
+                truncations.update({(n_steps, idx): (rewards[idx], last) for idx, last in finals.items()})
+                rewards[envs] += (self.gamma * terminal_value.cpu().double().numpy()).astype(rewards.dtype)
             idx, done = env.num_envs - 1, dones[-1]  # Where SB3's loop over the environments leaves them.
             actor.store(rollout_buffer, now, actions, rewards, values, log_probs)
-            self._last_obs, self._last_episode_starts = new_obs, dones
-            if lstm_states is not None:
-                self._last_lstm_states = lstm_states
+            if aligner is None:
+                self._last_obs, self._last_episode_starts = new_obs, dones
+                if lstm_states is not None:
+                    self._last_lstm_states = lstm_states
 
         n_steps, actions = n_rollout_steps, actions.reshape(-1, 1) if actions.ndim == 1 else actions
         if not actor.is_current(self.policy):
             actor = PolicyActor(self.policy)
         with one_thread(is_small(self.policy)):
-            actor.finish(rollout_buffer, now)
+            actor.finish(rollout_buffer)
             values = actor.values(actor.tensors(new_obs), dones, lstm_states)
         rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
         self._collected = Collected.of(
@@ -183,25 +220,64 @@ class Collector(OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
+    def _take_step(self, env: VecEnv, to_env: Callable[..., Any], masked: bool, actor: PolicyActor, time: int) -> Step:
+        """Ask the policy, and step the environments."""
+        search = self._radius_search
+        searching = search is not None and not search.done
+        if search and searching:
+            search.draw()
+        if self.use_sde and (searching or (self.sde_sample_freq > 0 and time % self.sde_sample_freq == 0)):
+            self.policy.reset_noise(env.num_envs)
+        masks = self._check_masks.read(env, f"at step {time} of the rollout") if masked else None
+        now = Situation(self._last_obs, self._last_episode_starts, self._last_lstm_states, masks)
+        tensors, actions, values, log_probs, lstm_states = actor.step(now)
+        if log_probs is not None:
+            self._require_finite("log-probability from the policy", log_probs.cpu().numpy(), time)
+        clipped = to_env(actions)
+        return Step(now, tensors, actions, values, log_probs, lstm_states, clipped, *env.step(clipped))
+
+    def _feed(self, aligner: Aligner, env: GymnasiumVecEnv, take_step: Callable[..., Step], actor: PolicyActor) -> None:
+        """Step environments that lag. Some run ahead of the rollout's rows, and ``_last_obs`` stays with them."""
+        real, step = ~env.resetting, take_step(actor, aligner.time)
+        self._require_finite("reward", step.rewards, aligner.time)
+        self._require_finite("observation", step.new_obs, aligner.time + 1)
+        self._update_info_buffer(step.infos, step.dones)
+        if (search := self._radius_search) and not search.done and real.any():
+            seen = step.now.observations, step.actions, step.rewards, step.new_obs, step.dones | env.resetting
+            search.observe(*(map_observations(lambda array: array[real], each) for each in seen))
+        aligner.add(step, env.resetting)
+        self._last_obs, self._last_episode_starts = step.new_obs, step.dones
+        if step.lstm_states is not None:
+            self._last_lstm_states = step.lstm_states
+
+    def _final_tensors(self, finals: dict[int, Any], step: int) -> Any:
+        """The final observations of some environments, as one batch for the policy."""
+        space: Any = self.policy.observation_space
+        lasts = list(finals.values())
+        if isinstance(lasts[0], dict):
+            batch: Any = {key: _stacked([last[key] for last in lasts], space[key]) for key in space}
+        else:
+            batch = _stacked(lasts, space)
+        if not all_finite(batch):
+            for env, last in finals.items():
+                self._require_finite("terminal observation", last, step, env)
+        return self.policy.obs_to_tensor(batch)[0]
+
     def _cost_keys(self) -> list[str]:
         """The keys of ``info`` that hold costs."""
         return []
 
-    def _read_costs(self, infos: Any, keys: list[str], step: int) -> list[list[float]]:
-        costs: list[list[float]] = [[] for _ in infos]
-        for env, info in enumerate(infos):
-            for key in keys:
-                try:
-                    costs[env].append(float(np.asarray(info[key]).item()))
-                except (KeyError, TypeError, ValueError):
-                    costs[env].append(math.nan)
-                if not math.isfinite(costs[env][-1]):
-                    self._last_obs = None
-                    found = f"is {info[key]!r}" if key in info else f"is missing (info has {sorted(map(str, info))})"
-                    raise ValueError(
-                        f"`cost_limit` needs a finite number in info[{key!r}] at every step, but it {found} at step "
-                        f"{step} of the rollout, in environment {env}. The weights and the optimizer are unchanged."
-                    )
+    def _read_costs(self, infos: Any, keys: list[str], step: int) -> np.ndarray:
+        """A row for each environment."""
+        costs = np.array([numbers(infos, key) for key in keys]).T
+        if not all_finite(costs):
+            env, column = np.argwhere(~np.isfinite(costs))[0].tolist()
+            self._last_obs, info, key = None, infos[env], keys[column]
+            found = f"is {info[key]!r}" if key in info else f"is missing (info has {sorted(map(str, info))})"
+            raise ValueError(
+                f"`cost_limit` needs a finite number in info[{key!r}] at every step, but it {found} at step "
+                f"{step} of the rollout, in environment {env}. The weights and the optimizer are unchanged."
+            )
         return costs
 
     def _require_finite(self, name: str, values: Any, step: int, env: int | None = None) -> None:
@@ -212,3 +288,15 @@ class Collector(OnPolicyAlgorithm):
             # VecNormalize has spread the value to every environment: name the one that it came from.
             require_finite(name, wrapper.old_obs if name == "observation" else wrapper.old_reward, step)
         require_finite(name, values, step, env)
+
+
+def _final_observations(infos: Any, ended: list[int]) -> dict[int, Any]:
+    """Of those of these environments whose episodes were truncated."""
+    finals = {env: infos[env].get("terminal_observation") for env in ended if infos[env].get("TimeLimit.truncated")}
+    return {env: last for env, last in finals.items() if last is not None}
+
+
+def _stacked(observations: list[Any], space: Any) -> np.ndarray:
+    """SB3 takes a final observation with or without the axis of a batch."""
+    array = np.array(observations)
+    return array[:, 0] if array.ndim == len(space.shape) + 2 and array.shape[1] == 1 else array

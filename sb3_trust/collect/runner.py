@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from sb3_trust.collect.actions import env_actions
 from sb3_trust.finite import all_finite
+from sb3_trust.hybrid.layout import only
 from sb3_trust.networks.mlp.view import Mlp
 from sb3_trust.rollout.data import map_observations
 
@@ -44,7 +45,7 @@ class MlpRunner:
     def values(self, observations: Any) -> np.ndarray:
         return self.mlp.critic.step(self.mlp.critic_features(observations))[1]
 
-    def predict(self, observation: Any, deterministic: bool, masks: np.ndarray | None) -> np.ndarray | None:
+    def predict(self, observation: Any, deterministic: bool, masks: np.ndarray | None) -> Any:
         """As the policy's ``predict``. Input that is not plainly right gives None, and is left to SB3 to judge."""
         if isinstance(self._shapes, dict):
             if not isinstance(observation, dict) or observation.keys() != self._shapes.keys():
@@ -61,7 +62,7 @@ class MlpRunner:
         actions = self._to_env(self.act(observation, noise, masks))
         if not all_finite(self._last):
             return None
-        return actions if count else actions.squeeze(0)
+        return actions if count else only(actions)
 
 
 def _leading(observation: Any, shape: Any) -> int | None:

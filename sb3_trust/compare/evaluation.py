@@ -7,14 +7,12 @@ import copy
 from typing import Any
 
 from gymnasium.wrappers import TimeLimit
-from sb3_contrib.common.maskable import evaluation as masked
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
-from stable_baselines3.common import evaluation as plain
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import set_random_seed
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from sb3_trust.compare.recorder import Episodes, Metrics, short
+from sb3_trust.evaluation import evaluate_policy
 
 _SEED_OFFSET = 2**31
 """Training seeds are below this, so evaluation meets other episodes."""
@@ -35,8 +33,6 @@ class Evaluation:
 
     def play(self, factory: Any, metrics: Metrics, episodes: int, seed: int) -> dict[str, list[Any]]:
         """The steps of each snapshot, and its mean return and metrics, from the same seed. This alters the model."""
-        is_masked = isinstance(self._model.policy, MaskableActorCriticPolicy)
-        evaluate: Any = masked.evaluate_policy if is_masked else plain.evaluate_policy
         # A deterministic policy can keep an episode going for ever.
         totals, longest = [], max(self._model.num_timesteps, 10_000)
         for _, weights, normalizer in self._snapshots:
@@ -47,7 +43,7 @@ class Evaluation:
             if normalizer is not None:
                 normalizer.set_venv(counter)
                 normalizer.training, env = False, normalizer
-            evaluate(self._model, env, episodes)
+            evaluate_policy(self._model, env, episodes)
             env.close()
             totals.append(counter.totals)
         names = sorted(set().union(*totals))

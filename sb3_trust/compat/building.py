@@ -8,9 +8,11 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
-from sb3_trust.arguments import ArgumentError
+from sb3_trust.compat.buffers import buffer_class, stock_buffer
 from sb3_trust.compat.kinds import kind_of
 from sb3_trust.compat.stock import is_stock
+from sb3_trust.hybrid.layout import ActionLayout, is_hybrid
+from sb3_trust.hybrid.policy import hybrid_class
 
 SMALLEST_IMAGE = 36 * 36
 """The fewest entries that SB3's own CNN can read."""
@@ -42,10 +44,11 @@ def can_have_own_critic(policy_class: Any, policy_kwargs: dict[str, Any], space:
 def build_policy(model: Any) -> Any:
     """On the CPU."""
     masked = kind_of(model.policy_class).masked
-    if masked and isinstance(model.action_space, spaces.Box):
+    if masked and not ActionLayout(model.action_space).sizes:
         raise ValueError("A Maskable policy needs Discrete, MultiDiscrete or MultiBinary actions, not a Box.")
     kwargs = model.policy_kwargs if masked else {"use_sde": model.use_sde, **model.policy_kwargs}
-    policy = model.policy_class(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
+    cls = hybrid_class(model.policy_class) if is_hybrid(model.action_space) else model.policy_class
+    policy = cls(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
     if is_stock_built(policy) and not policy.share_features_extractor:
         # policy.save forgets an unshared extractor, and policy.load then writes the critic's over the actor's.
         parameters = policy._get_constructor_parameters() | {"share_features_extractor": False}
@@ -54,16 +57,13 @@ def build_policy(model: Any) -> Any:
 
 
 def build_buffer(model: Any) -> Any:
-    kind, kwargs = kind_of(model.policy_class), dict(model.rollout_buffer_kwargs)
-    stock = kind.buffer_class(model.observation_space)
-    model.rollout_buffer_class = cls = model.rollout_buffer_class or stock
-    if kind.prefix and not any(base.__module__ == stock.__module__ for base in cls.__mro__):
-        raise ArgumentError(f"`rollout_buffer_class` must be a {stock.__name__} for this policy.")
-    if kind.recurrent:
+    cls, kwargs = buffer_class(model.policy, model.rollout_buffer_class), dict(model.rollout_buffer_kwargs)
+    model.rollout_buffer_class = model.rollout_buffer_class or stock_buffer(model.policy)
+    if kind_of(model.policy_class).recurrent:
         lstm = model.policy.lstm_actor
         kwargs["hidden_state_shape"] = (model.n_steps, lstm.num_layers, model.n_envs, lstm.hidden_size)
     shared = {name: getattr(model, name) for name in ("device", "gamma", "gae_lambda", "n_envs")}
-    return cls(model.n_steps, model.observation_space, model.action_space, **shared, **kwargs)
+    return cls(model.n_steps, model.observation_space, model.policy.action_space, **shared, **kwargs)
 
 
 def lstm_states(policy: Any, n_envs: int, saved: Any) -> Any:

@@ -29,7 +29,14 @@ def is_empty(callback: sb3.BaseCallback) -> bool:
 
 def may_watch(callback: sb3.BaseCallback) -> bool:
     """Whether anything in the tree might read a step's values or log-probabilities, or change the policy."""
-    return not all(is_empty(each) or (type(each) in _BLIND and "_on_step" not in vars(each)) for each in walk(callback))
+    return not all(
+        is_empty(each) or (_is_blind(type(each)) and "_on_step" not in vars(each)) for each in walk(callback)
+    )
+
+
+def _is_blind(cls: type) -> bool:
+    """A class of ours says so itself. Its subclasses do not inherit that."""
+    return cls in _BLIND or vars(cls).get("reads_no_step", False)
 
 
 def on_step_with_distribution(callback: sb3.BaseCallback, policy: Any, latent: Any, masks: Any) -> bool:

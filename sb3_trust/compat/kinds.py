@@ -1,48 +1,44 @@
-"""The kinds of policy: plain, masked and recurrent. sb3-contrib is imported only for its own policies."""
+"""The kinds of policy: plain, masked, recurrent, or both. sb3-contrib is imported only for policies that need it."""
 
 import importlib
 from typing import Any, NamedTuple
 
-from gymnasium import spaces
-from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv, VecEnvWrapper
+from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
 from sb3_trust.arguments import warn
 from sb3_trust.compat.stock import inherits
 from sb3_trust.extras import needs_extra
+from sb3_trust.vector.adapter import GymnasiumVecEnv, innermost
 
-NOT_BOTH = "Action masks and recurrence cannot be used together: choose a Maskable policy or an Lstm policy."
-
+_MASKABLE, _RECURRENT = (f"sb3_contrib.common.{package}.policies" for package in ("maskable", "recurrent"))
 _CONTRIB_POLICIES = {
-    "MaskableMlpPolicy": ("maskable", "MaskableActorCriticPolicy"),
-    "MaskableCnnPolicy": ("maskable", "MaskableActorCriticCnnPolicy"),
-    "MaskableMultiInputPolicy": ("maskable", "MaskableMultiInputActorCriticPolicy"),
-    "MlpLstmPolicy": ("recurrent", "RecurrentActorCriticPolicy"),
-    "CnnLstmPolicy": ("recurrent", "RecurrentActorCriticCnnPolicy"),
-    "MultiInputLstmPolicy": ("recurrent", "RecurrentMultiInputActorCriticPolicy"),
+    "MaskableMlpPolicy": (_MASKABLE, "MaskableActorCriticPolicy"),
+    "MaskableCnnPolicy": (_MASKABLE, "MaskableActorCriticCnnPolicy"),
+    "MaskableMultiInputPolicy": (_MASKABLE, "MaskableMultiInputActorCriticPolicy"),
+    "MlpLstmPolicy": (_RECURRENT, "RecurrentActorCriticPolicy"),
+    "CnnLstmPolicy": (_RECURRENT, "RecurrentActorCriticCnnPolicy"),
+    "MultiInputLstmPolicy": (_RECURRENT, "RecurrentMultiInputActorCriticPolicy"),
+    "MaskableMlpLstmPolicy": ("sb3_trust.policies", "MaskableRecurrentActorCriticPolicy"),
+    "MaskableCnnLstmPolicy": ("sb3_trust.policies", "MaskableRecurrentActorCriticCnnPolicy"),
+    "MaskableMultiInputLstmPolicy": ("sb3_trust.policies", "MaskableRecurrentMultiInputActorCriticPolicy"),
 }
 
 
 class Kind(NamedTuple):
-    package: str
-    prefix: str
-    masked: bool = False
-    recurrent: bool = False
-
-    def buffer_class(self, observation_space: spaces.Space) -> Any:
-        name = f"{self.prefix}{'Dict' if isinstance(observation_space, spaces.Dict) else ''}RolloutBuffer"
-        return getattr(importlib.import_module(f"{self.package}.buffers"), name)
-
-
-PLAIN = Kind("stable_baselines3.common", "")
-MASKED = Kind("sb3_contrib.common.maskable", "Maskable", masked=True)
-RECURRENT = Kind("sb3_contrib.common.recurrent", "Recurrent", recurrent=True)
+    masked: bool
+    recurrent: bool
 
 
 def kind_of(policy_class: type) -> Kind:
-    masked, recurrent = (inherits(policy_class, f"{name}ActorCriticPolicy") for name in ("Maskable", "Recurrent"))
+    masked, recurrent, both = (
+        inherits(policy_class, f"{name}ActorCriticPolicy") for name in ("Maskable", "Recurrent", "MaskableRecurrent")
+    )
     if masked and recurrent:
-        raise ValueError(NOT_BOTH)
-    return MASKED if masked else RECURRENT if recurrent else PLAIN
+        raise ValueError(
+            f"{policy_class.__name__} inherits from both a Maskable and a Recurrent policy of sb3-contrib. For masks "
+            "with memory, subclass sb3_trust.policies.MaskableRecurrentActorCriticPolicy."
+        )
+    return Kind(masked or both, recurrent)
 
 
 def check_masking(kind: Kind, env: VecEnv) -> None:
@@ -54,24 +50,17 @@ def check_masking(kind: Kind, env: VecEnv) -> None:
                 "Add one, or wrap the environment in sb3_contrib's ActionMasker."
             )
     # Other VecEnvs often answer for any attribute, or for none.
-    elif isinstance(_innermost(env), DummyVecEnv | SubprocVecEnv) and env.has_attr("action_masks"):
-        advice = "To ignore this environment's masks, call learn(..., use_masking=False)."
-        if kind.recurrent:
-            raise ValueError(f"{NOT_BOTH} {advice}")
-        warn(f"The environment has action masks, which only a policy such as MaskableMlpPolicy obeys. {advice}")
-
-
-def _innermost(env: Any) -> Any:
-    """``env.unwrapped``, also where the innermost is no subclass of VecEnv."""
-    return _innermost(env.venv) if isinstance(env, VecEnvWrapper) else env
+    elif isinstance(innermost(env), DummyVecEnv | SubprocVecEnv | GymnasiumVecEnv) and env.has_attr("action_masks"):
+        warn(
+            f"The environment has action masks, which only a policy such as MaskableMlp{'Lstm' * kind.recurrent}Policy "
+            "obeys. To ignore this environment's masks, call learn(..., use_masking=False)."
+        )
 
 
 def contrib_policy(name: str, others: list[str]) -> Any:
-    """sb3-contrib's policy of this name. ``others`` are the names that were tried first."""
+    """The policy of this name, which needs sb3-contrib. ``others`` are the names that were tried first."""
     if name not in _CONTRIB_POLICIES:
-        if "Mask" in name and ("Lstm" in name or "Recurrent" in name):
-            raise ValueError(NOT_BOTH)
         raise ValueError(f"Policy {name} unknown. Choose from {', '.join([*others, *_CONTRIB_POLICIES])}.")
-    package, class_name = _CONTRIB_POLICIES[name]
+    module, class_name = _CONTRIB_POLICIES[name]
     with needs_extra("contrib"):
-        return getattr(importlib.import_module(f"sb3_contrib.common.{package}.policies"), class_name)
+        return getattr(importlib.import_module(module), class_name)

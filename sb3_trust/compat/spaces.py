@@ -3,23 +3,37 @@
 import numpy as np
 from gymnasium import spaces
 
-ACTION_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+from sb3_trust.hybrid.layout import LEAVES, NESTED, leaves
+
+ACTION_SPACES = (*LEAVES, *NESTED)
 
 
 def check_spaces(observation_space: spaces.Space, action_space: spaces.Space) -> None:
-    if isinstance(action_space, spaces.Box) and not np.issubdtype(action_space.dtype, np.floating):
-        raise ValueError(
-            f"The action space {action_space} holds integers, which a Gaussian policy cannot score. Present it as "
-            "MultiDiscrete, or as a Box of floats that you round, with the wrapper gymnasium.wrappers.TransformAction."
-        )
-    observations = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
-    for role, space in [("action", action_space), *(("observation", space) for space in observations)]:
-        wrapper = f"the wrapper gymnasium.wrappers.Transform{role.title()}"
+    _check_actions(action_space)
+    wrapper = "the wrapper gymnasium.wrappers.TransformObservation"
+    for _, space in leaves(observation_space):
         if np.any(getattr(space, "start", 0)):
             raise ValueError(
-                f"The {role} space {space} must have start=0, as SB3's policies assume. Shift it with {wrapper}."
+                f"The observation space {space} must have start=0, as SB3's policies assume. Shift it with {wrapper}."
             )
         if isinstance(space, spaces.MultiDiscrete) and space.nvec.ndim != 1:
             raise ValueError(
-                f"The MultiDiscrete {role} space must be 1-D, not of shape {space.shape}. Flatten it with {wrapper}."
+                f"The MultiDiscrete observation space must be 1-D, not of shape {space.shape}. "
+                f"Flatten it with {wrapper}."
             )
+
+
+def _check_actions(action_space: spaces.Space) -> None:
+    wrapper = "the wrapper gymnasium.wrappers.TransformAction"
+    parts = list(leaves(action_space))
+    for path, space in parts:
+        name = f"The action space {space}" + (f" at {''.join(f'[{key!r}]' for key in path)}" if path else "")
+        if not isinstance(space, LEAVES):
+            raise ValueError(f"{name} is no Box, Discrete, MultiDiscrete or MultiBinary. Convert it with {wrapper}.")
+        if isinstance(space, spaces.Box) and not np.issubdtype(space.dtype, np.floating):
+            raise ValueError(
+                f"{name} holds integers, which a Gaussian policy cannot score. Present it as "
+                f"MultiDiscrete, or as a Box of floats that you round, with {wrapper}."
+            )
+    if not any(spaces.flatdim(space) for _, space in parts):
+        raise ValueError(f"The action space {action_space} is empty.")

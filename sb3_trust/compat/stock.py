@@ -6,7 +6,7 @@ from typing import Any
 import torch as th
 from torch import nn
 
-_PACKAGES = ("stable_baselines3.", "sb3_contrib.")
+_PACKAGES = ("stable_baselines3.", "sb3_contrib.", "sb3_trust.hybrid.distribution", "sb3_trust.policies")
 _POLICY_METHODS = (
     *("forward", "predict", "_predict", "predict_values", "get_distribution", "evaluate_actions"),
     *("extract_features", "_get_action_dist_from_latent", "obs_to_tensor", "unscale_action"),
@@ -18,12 +18,15 @@ _UNKNOWN = {0: "a table that this version of torch keeps elsewhere, and that may
 
 
 def is_stock(owner: object, *methods: str) -> bool:
-    """Whether all these methods are SB3's or sb3-contrib's, neither overridden nor patched."""
+    """Whether all these methods are SB3's, sb3-contrib's or ours, neither overridden nor patched."""
+    return all(_module_of(owner, method).startswith(_PACKAGES) for method in methods)
+
+
+def _module_of(owner: Any, method: str) -> str:
     # __globals__ rather than __module__, which functools.wraps copies onto a wrapper.
-    return all(
-        getattr(getattr(owner, method, None), "__globals__", {}).get("__name__", "").startswith(_PACKAGES)
-        for method in methods
-    )
+    module = getattr(getattr(owner, method, None), "__globals__", {}).get("__name__", "")
+    # A hybrid policy's methods only wrap those of the class that it adapts, which may be a user's.
+    return _module_of(owner.adapted_class, method) if module == "sb3_trust.hybrid.policy" else module
 
 
 def _hook_tables(policy: nn.Module) -> list[dict[int, Any]]:

@@ -9,7 +9,8 @@ from stable_baselines3.common.distributions import Distribution, SquashedDiagGau
 from torch import distributions as td
 
 from sb3_trust.compat.stock import is_stock
-from sb3_trust.networks.families import IMPOSSIBLE, Bernoulli, Categorical, Family, Gaussian, Product, parts_of
+from sb3_trust.hybrid.distribution import IMPOSSIBLE, HybridDistribution
+from sb3_trust.networks.families import Bernoulli, Categorical, Family, Gaussian, Hybrid, Product, parts_of
 
 
 class Custom(Family):
@@ -74,6 +75,8 @@ class Custom(Family):
 def family_of(distribution: Distribution) -> Family:
     parts = parts_of(distribution)
     if is_stock(distribution, "log_prob"):
+        if isinstance(distribution, HybridDistribution):
+            return Hybrid(distribution.action_dims)
         if isinstance(parts[0], td.Normal):
             bijector = getattr(distribution, "bijector", None)
             return Gaussian(squashed=bijector is not None or isinstance(distribution, SquashedDiagGaussianDistribution))

@@ -13,10 +13,9 @@ from typing import Any
 import torch as th
 from stable_baselines3.common.distributions import Distribution, TanhBijector
 from torch import distributions as td
-from torch.nn.functional import logsigmoid
+from torch.nn.functional import logsigmoid, pad
 
-IMPOSSIBLE = -1e8
-"""The logit of a masked action, as in sb3-contrib. It is finite, so that 0·logit is 0."""
+from sb3_trust.hybrid.distribution import IMPOSSIBLE
 
 Product = Callable[[th.Tensor], th.Tensor]
 
@@ -55,6 +54,10 @@ class Family(ABC):
     @abstractmethod
     def fisher(self, outputs: th.Tensor) -> Product:
         """Multiplication by the Hessian of ``kl(outputs, ·)`` at ``outputs``."""
+
+    def log_units(self, outputs: th.Tensor) -> th.Tensor | None:
+        """For each output of the actor's last layer, the log of the unit to measure it in. None if all are logits."""
+        return None
 
 
 class Gaussian(Family):
@@ -102,6 +105,10 @@ class Gaussian(Family):
     def fisher(self, outputs: th.Tensor) -> Product:
         log_std = outputs.chunk(2, dim=1)[1]
         return th.cat([th.exp(-2 * log_std), th.full_like(log_std, 2)], dim=1).mul
+
+    def log_units(self, outputs: th.Tensor) -> th.Tensor:
+        """A mean is measured in units of two standard deviations."""
+        return outputs.chunk(2, dim=1)[1] + math.log(2)
 
 
 class _Logits(Family):
@@ -190,6 +197,53 @@ class Bernoulli(_Logits):
 
     def fisher(self, outputs: th.Tensor) -> Product:
         return (outputs.sigmoid() * (-outputs).sigmoid()).mul
+
+
+class Hybrid(Family):
+    """Independent choices and a Gaussian. Outputs are [logits, mean, log std], and actions are [choices, entries]."""
+
+    def __init__(self, sizes: Sequence[int]) -> None:
+        self._choices, self._gaussian = Categorical(sizes), Gaussian(squashed=False)
+        self._n_logits, self._n_choices = sum(sizes), len(sizes)
+
+    def _both(self, method: str, *outputs: th.Tensor, actions: th.Tensor | None = None) -> tuple[Any, Any]:
+        """What the method of this name gives for the choices, and for the Gaussian."""
+        first, second = [x[:, : self._n_logits] for x in outputs], [x[:, self._n_logits :] for x in outputs]
+        if actions is not None:
+            first.append(actions[:, : self._n_choices].long())
+            second.append(actions[:, self._n_choices :])
+        return getattr(self._choices, method)(*first), getattr(self._gaussian, method)(*second)
+
+    def outputs(self, distribution: Any) -> th.Tensor:
+        return th.cat([self._choices.outputs(distribution.choices), self._gaussian.outputs(distribution.gaussian)], 1)
+
+    def encode(self, actions: th.Tensor) -> th.Tensor:
+        return th.cat([part.float() for part in self._both("encode", actions=actions)], dim=1)
+
+    def log_prob(self, outputs: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        return th.add(*self._both("log_prob", outputs, actions=actions))
+
+    def score(self, outputs: th.Tensor, actions: th.Tensor) -> th.Tensor:
+        return th.cat(self._both("score", outputs, actions=actions), dim=1)
+
+    def kl(self, old: th.Tensor, new: th.Tensor) -> th.Tensor:
+        return th.add(*self._both("kl", old, new))
+
+    def kl_gradient(self, old: th.Tensor, new: th.Tensor) -> th.Tensor:
+        return th.cat(self._both("kl_gradient", old, new), dim=1)
+
+    def entropy(self, outputs: th.Tensor) -> th.Tensor:
+        return th.add(*self._both("entropy", outputs))
+
+    def entropy_gradient(self, outputs: th.Tensor) -> th.Tensor:
+        return th.cat(self._both("entropy_gradient", outputs), dim=1)
+
+    def fisher(self, outputs: th.Tensor) -> Product:
+        (choices, gaussian), cut = self._both("fisher", outputs), self._n_logits
+        return lambda tangent: th.cat([choices(tangent[:, :cut]), gaussian(tangent[:, cut:])], dim=1)
+
+    def log_units(self, outputs: th.Tensor) -> th.Tensor:
+        return pad(self._both("log_units", outputs)[1], (self._n_logits, 0))
 
 
 def parts_of(distribution: Distribution) -> list[Any]:

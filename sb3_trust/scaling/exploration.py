@@ -21,11 +21,16 @@ UNBOUNDED = 1e12
 
 
 class ActionRange:
-    """The actions worth trying are those within a *radius* of a centre. At half the range, that is all of them."""
+    """The actions worth trying are those within a *radius* of a centre. At half the range, that is all of them.
+
+    A hybrid policy's continuous entries come last, in its actions and in its head. The others are left alone.
+    """
 
     def __init__(self, policy: Any) -> None:
         self._policy, space = policy, policy.action_space
-        self.low, self.high = (bound.astype(np.float64).ravel() for bound in (space.low, space.high))
+        layout = getattr(policy, "action_layout", None)
+        self._own = slice(-layout.n_continuous if layout else None, None)
+        self.low, self.high = (bound.astype(np.float64).ravel()[self._own] for bound in (space.low, space.high))
         if policy.squash_output:
             self.low, self.high = -np.ones_like(self.low), np.ones_like(self.low)
         half = self.high / 2 - self.low / 2
@@ -49,16 +54,21 @@ class ActionRange:
         policy.log_std.data.copy_(self._log_std(radius))
         middle = self.low / 2 + self.high / 2
         centre = np.clip(0, np.minimum(self.low + radius, middle), np.maximum(self.high - radius, middle))
-        policy.action_net.bias.data.copy_(th.as_tensor(centre))
+        policy.action_net.bias.data[self._own].copy_(th.as_tensor(centre))
         if before is not None:
-            policy.action_net.weight.data.mul_(th.as_tensor(radius / before)[:, None].to(policy.log_std))
+            policy.action_net.weight.data[self._own].mul_(th.as_tensor(radius / before)[:, None].to(policy.log_std))
+
+    def clipped(self, actions: np.ndarray) -> np.ndarray:
+        """The continuous entries of the policy's actions, as the environment gets them."""
+        return actions.reshape(len(actions), -1)[:, self._own].clip(self.low, self.high)
 
     def is_in_doubt(self, noise_too: bool) -> bool:
         """Whether some bounds are wide, and the policy still has the random head, and the noise, that we gave it."""
         policy = self._policy
         if not (self.widest > self.first).any() or not (policy.log_std.requires_grad and is_head(policy.action_net)):
             return False
-        weight = policy.action_net.weight.detach() / th.as_tensor(self.first)[:, None].to(policy.log_std)
+        weight = policy.action_net.weight.detach().clone()
+        weight[self._own] /= th.as_tensor(self.first)[:, None].to(weight)
         untrained = is_orthogonal(weight) if policy.ortho_init else is_untrained(policy, policy.action_net)
         return untrained and (not noise_too or th.allclose(policy.log_std, self._log_std(self.first)))
 
@@ -94,7 +104,7 @@ class RadiusSearch:
     def observe(self, before: Any, actions: np.ndarray, rewards: np.ndarray, after: Any, dones: np.ndarray) -> None:
         states = _some_entries(before)
         shares = np.full(len(rewards), self._share)
-        actions = actions.reshape(len(actions), -1) - np.clip(0, self._range.low, self._range.high)
+        actions = self._range.clipped(actions) - np.clip(0, self._range.low, self._range.high)
         self._steps.append(
             (shares, states, actions, rewards.astype(float), _some_entries(after) - states, dones.copy())
         )

@@ -6,10 +6,9 @@ import importlib
 import types
 from typing import Any
 
-from sb3_contrib.common.maskable import evaluation
-from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
-from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common import callbacks
+
+from sb3_trust import evaluation
 
 
 def use_in_evaluation(algorithms: dict[str, Any]) -> None:
@@ -18,8 +17,7 @@ def use_in_evaluation(algorithms: dict[str, Any]) -> None:
 
     @functools.wraps(plain)
     def evaluate_policy(model: Any, *args: Any, **kwargs: Any) -> Any:
-        masked = isinstance(model, tuple(algorithms.values())) and _is_masked(model)
-        evaluate: Any = evaluation.evaluate_policy if masked else plain
+        evaluate: Any = evaluation.evaluate_policy if isinstance(model, tuple(algorithms.values())) else plain
         return evaluate(model, *args, **kwargs)
 
     callbacks.evaluate_policy = evaluate_policy
@@ -37,14 +35,8 @@ def use_in_enjoy(algorithms: dict[str, Any]) -> None:
 
     def load(cls: Any, *args: Any, **kwargs: Any) -> Any:
         model = cls.load(*args, **kwargs)
-        if _is_masked(model):
-            predict, env = model.predict, made.env
-            model.predict = lambda *args, **kwargs: predict(*args, **kwargs, action_masks=get_action_masks(env))
+        model.predict = evaluation.with_masks(model, made.env).predict
         return model
 
     loaders = {name: types.SimpleNamespace(load=functools.partial(load, cls)) for name, cls in algorithms.items()}
     enjoy.create_test_env, enjoy.ALGOS = create_test_env, collections.ChainMap(loaders, enjoy.ALGOS)
-
-
-def _is_masked(model: Any) -> bool:
-    return isinstance(model.policy, MaskableActorCriticPolicy)

@@ -136,9 +136,9 @@ def test_a_bad_value_assigned_by_a_callback_is_named():
 @pytest.mark.parametrize(
     "space",
     [
-        {"action_space": spaces.Discrete(3, start=5)},
-        {"action_space": spaces.MultiDiscrete([2, 2], start=[0, 1])},
-        {"action_space": spaces.MultiDiscrete([[2, 2], [2, 2]])},
+        {"action_space": spaces.Dict(name=spaces.Text(3))},
+        {"action_space": spaces.Tuple([spaces.Discrete(2), spaces.Box(0, 5, (2,), np.int64)])},
+        {"observation_space": spaces.MultiDiscrete([[2, 2], [2, 2]])},
         {"action_space": spaces.Box(0, 5, (2,), np.int64)},
         {"observation_space": spaces.Discrete(3, start=-1)},
     ],
@@ -162,11 +162,9 @@ def test_masks_are_required_and_must_leave_a_choice(fast_path):
         model.predict(np.zeros(3), action_masks=np.ones(4))
 
 
-def test_masks_and_recurrence_do_not_combine():
-    with pytest.raises(ValueError, match="cannot be used together"):
-        make(policy="MaskableMlpLstmPolicy")
-    with pytest.raises(ValueError, match="cannot be used together"):
-        make(policy="MlpLstmPolicy", env=MaskedToy()).learn(64)
+def test_a_policy_without_masks_says_which_one_has_them():
+    with pytest.warns(UserWarning, match="MaskableMlpLstmPolicy"):
+        make(policy="MlpLstmPolicy", env=MaskedToy())._setup_learn(64)
     with pytest.raises(ValueError, match="needs a Maskable policy"):
         make().predict(np.zeros(3), action_masks=np.ones(3))
 

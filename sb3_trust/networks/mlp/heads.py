@@ -16,7 +16,8 @@ from stable_baselines3.common.distributions import (
     StateDependentNoiseDistribution,
 )
 
-from sb3_trust.networks.families import IMPOSSIBLE, Bernoulli, Categorical, Family, Gaussian
+from sb3_trust.hybrid.distribution import IMPOSSIBLE, HybridDistribution
+from sb3_trust.networks.families import Bernoulli, Categorical, Family, Gaussian, Hybrid
 from sb3_trust.networks.parameters import Parts
 
 
@@ -87,7 +88,7 @@ class BernoulliHead(Head):
 
 
 class GaussianHead(Head):
-    family = Gaussian(squashed=False)
+    family: Family = Gaussian(squashed=False)
 
     def __init__(self, log_std: th.Tensor) -> None:
         self.parameters, self._log_std, self._array = (log_std,), log_std, log_std.detach().numpy()[None]
@@ -103,16 +104,53 @@ class GaussianHead(Head):
         return np.add.reduce(-0.5 * (z * z + math.log(2 * math.pi)) - self._array, axis=1)
 
     def outputs(self, trace: list[th.Tensor], masks: th.Tensor | None) -> th.Tensor:
-        return th.cat([trace[-1], self._log_std.expand_as(trace[-1])], dim=1)
+        return th.cat([trace[-1], self._log_std.expand(len(trace[-1]), -1)], dim=1)
 
     def pull(self, trace: list[th.Tensor], cotangent: th.Tensor, into: Parts) -> tuple[th.Tensor, th.Tensor | None]:
-        mean, log_std = cotangent.chunk(2, dim=1)
+        width = trace[-1].shape[1]
         if self._log_std in into:
-            into[self._log_std].add_(log_std.sum(0))
-        return mean, None
+            into[self._log_std].add_(cotangent[:, width:].sum(0))
+        return cotangent[:, :width], None
 
     def push(self, trace: list[th.Tensor], latent: th.Tensor | None, last: th.Tensor, direction: Parts) -> th.Tensor:
-        return th.cat([last, direction.get(self._log_std, last.new_zeros(())).expand_as(last)], dim=1)
+        change = direction.get(self._log_std, last.new_zeros(()))
+        return th.cat([last, change.expand(len(last), len(self._log_std))], dim=1)
+
+
+class HybridHead(GaussianHead):
+    """The last layer holds the logits, and then the means."""
+
+    def __init__(self, log_std: th.Tensor, sizes: list[int]) -> None:
+        super().__init__(log_std)
+        self.family, self._choices = Hybrid(sizes), CategoricalHead(sizes)
+        self._cut, self._n_choices = sum(sizes), len(sizes)
+        self._logits, self._means = np.s_[:, : self._cut], np.s_[:, self._cut :]
+        self._chosen = 0 if len(sizes) == 1 else slice(len(sizes))
+        # The logits' noise has a scale of 1, so one product serves both parts.
+        self._scale = np.ones((1, self._cut + len(log_std)), np.float32)
+
+    def noise(self, *shape: int) -> np.ndarray:
+        parts = self._choices.noise(*shape[:-1], self._cut), super().noise(*shape[:-1], len(self._log_std))
+        return np.concatenate(parts, axis=-1)
+
+    def act(self, latent: np.ndarray, last: np.ndarray, noise: np.ndarray | None, masks: Any) -> np.ndarray:
+        np.exp(self._array, self._scale[self._means])
+        scores = last.copy() if noise is None else last + noise * self._scale
+        # The choices are written over the last logits, just before the continuous entries.
+        actions = scores[:, self._cut - self._n_choices :]
+        actions[:, self._chosen] = self._choices.act(latent, scores[self._logits], None, masks)
+        return actions
+
+    def step_log_prob(self, latent: np.ndarray, last: np.ndarray, actions: np.ndarray, masks: Any) -> np.ndarray:
+        choices, entries = actions[:, : self._n_choices].astype(np.int64), actions[:, self._n_choices :]
+        continuous = super().step_log_prob(latent, last[self._means], entries, None)
+        return continuous + self._choices.step_log_prob(latent, last[self._logits], choices, masks)
+
+    def outputs(self, trace: list[th.Tensor], masks: th.Tensor | None) -> th.Tensor:
+        outputs = super().outputs(trace, None)
+        if masks is not None:
+            outputs[self._logits].masked_fill_(~masks, IMPOSSIBLE)
+        return outputs
 
 
 class StateDependentHead(Head):
@@ -185,6 +223,8 @@ def head_of(policy: Any) -> Head | None:
         return GaussianHead(policy.log_std)
     if kind is StateDependentNoiseDistribution and _is_parameter(policy.log_std, 2, distribution.latent_sde_dim):
         return StateDependentHead(policy.log_std, distribution)
+    if kind is HybridDistribution and _is_parameter(policy.log_std, 1, distribution.gaussian.action_dim):
+        return HybridHead(policy.log_std, distribution.action_dims)
     if kind is BernoulliDistribution:
         return BernoulliHead()
     if (

@@ -1,0 +1,124 @@
+"""Lines up the steps of environments that each spend a step on every reset, so that no such step is a sample."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+
+from sb3_trust.collect.actors import Situation
+from sb3_trust.rollout.data import map_observations
+from sb3_trust.vector.infos import Infos, numbers
+
+
+class Step(NamedTuple):
+    """One step of all environments, under the names that SB3's callbacks know."""
+
+    now: Situation
+    obs_tensor: Any
+    actions: np.ndarray
+    values: Any
+    log_probs: Any
+    lstm_states: Any
+    clipped_actions: Any
+    new_obs: Any
+    rewards: np.ndarray
+    dones: np.ndarray
+    infos: Any
+
+
+class Aligner:
+    """Row t of the rollout holds the t-th real step of each environment, and is ready once the slowest has taken it.
+
+    An environment cannot wait for the others. What it does after its last row is left out of the rollout.
+    """
+
+    def __init__(self, n_rows: int, resetting: np.ndarray) -> None:
+        self.time = 0
+        """How many times the environments have been stepped."""
+        self._envs, self._spare = np.arange(len(resetting)), n_rows + 1
+        self._resetting, self._at = resetting, -resetting.astype(int)
+        self.ready = 0
+        """How many rows are complete."""
+        self._tables: dict[Any, Any] = {}
+        self._infos: dict[int, Any] = {}
+        self._ends: list[dict[int, Any]] = [{} for _ in range(n_rows)]
+
+    def add(self, step: Step, resetting: np.ndarray) -> None:
+        """``resetting`` marks the environments whose episodes ended with this step, and whose next step is a reset."""
+        now, idle, at = step.now, self._resetting, self._at
+        if not self.time:
+            first = np.zeros_like(at)
+            self._put(first, observations=now.observations, starts=now.starts)
+            self._put_states(first, now.lstm_states)
+        rows = np.where(idle, self._spare, at)
+        self._put(rows, actions=step.actions, rewards=step.rewards, masks=now.masks, times=np.full(len(at), self.time))
+        self._put(rows, values=step.values, log_probs=step.log_probs)
+        if step.lstm_states is not None:
+            self._put_states(np.minimum(rows + 1, self._spare), step.lstm_states)
+        self._infos[self.time] = step.infos
+        for env in step.dones.nonzero()[0].tolist():
+            if 0 <= (row := at[env]) < len(self._ends):
+                info = self._ends[row][env] = step.infos[env]
+                if idle[env] and info.get("TimeLimit.truncated"):  # As the wrappers showed it before the reset step.
+                    info["terminal_observation"] = map_observations(lambda x, env=env: x[env].copy(), now.observations)
+        self._at = at = np.minimum(at + ~resetting, self._spare)
+        self._put(np.where(resetting, self._spare, at), observations=step.new_obs, starts=step.dones)
+        self.time, self.ready, self._resetting = self.time + 1, int(at.min()), resetting
+
+    def row(self, row: int) -> Step:
+        """Without ``obs_tensor`` and ``clipped_actions``, which follow from the rest."""
+        get, times = self._get, self._get("times", row)
+        for time in range(next(iter(self._infos)), times.min()):
+            del self._infos[time]
+        infos = _AlignedInfos(dict(self._infos), times)
+        infos.made = self._ends[row]
+        now = Situation(get("observations", row), get("starts", row), self._states(row), get("masks", row))
+        acted = get("actions", row), get("values", row), get("log_probs", row), self._states(row + 1)
+        seen = get("observations", row + 1), get("rewards", row), get("starts", row + 1)
+        return Step(now, None, *acted, None, *seen, infos)
+
+    def _put(self, rows: np.ndarray, **batches: Any) -> None:
+        for name, batch in batches.items():
+            if batch is None:
+                continue
+            if name not in self._tables:
+                self._tables[name] = map_observations(self._table, batch)
+            table = self._tables[name]
+            if isinstance(batch, dict):
+                for key, array in batch.items():
+                    table[key][rows, self._envs] = array
+            else:
+                table[rows, self._envs] = batch
+
+    def _table(self, batch: Any) -> Any:
+        shape = (self._spare + 1, *batch.shape)
+        return batch.new_zeros(shape) if isinstance(batch, th.Tensor) else np.zeros(shape, batch.dtype)
+
+    def _get(self, name: str, row: int) -> Any:
+        return map_observations(lambda table: table[row], self._tables[name]) if name in self._tables else None
+
+    def _put_states(self, rows: np.ndarray, states: Any) -> None:
+        if states is not None:
+            self._states_class = type(states)
+            self._put(rows, states=th.stack([*states.pi, *states.vf]).movedim(2, 0))
+
+    def _states(self, row: int) -> Any:
+        if (stacked := self._get("states", row)) is None:
+            return None
+        states = stacked.movedim(0, 2).contiguous().unbind()
+        return self._states_class(states[:2], states[2:])
+
+
+class _AlignedInfos(Infos):
+    """Each environment's info comes from the time at which it took the step."""
+
+    def __init__(self, by_time: dict[int, Any], times: np.ndarray) -> None:
+        super().__init__(len(times))
+        self._by_time, self._times = by_time, times
+
+    def _make(self, env: int) -> dict[str, Any]:
+        return self._by_time[self._times[env]][env]
+
+    def _column(self, key: str) -> np.ndarray:
+        times, which = np.unique(self._times, return_inverse=True)
+        return np.stack([numbers(self._by_time[time], key) for time in times])[which, np.arange(len(self))]

@@ -1,0 +1,1 @@
+"""Gymnasium's vector environments, presented as SB3's VecEnv."""
