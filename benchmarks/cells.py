@@ -14,6 +14,7 @@ from torch import nn
 
 from examples.action_masks import Market
 from examples.images import Catch
+from examples.masks_and_memory import Doors
 from examples.memory import Corridor
 
 VECTOR = spaces.Box(-1, 1, (8,))
@@ -33,6 +34,21 @@ class Replay(gym.Env):
     def step(self, action):
         self.time += 1
         return self.observations[self.time % 97], float(np.ravel(action)[0]), False, self.time % 200 == 0, {}
+
+
+class Order(Replay):
+    """Takes "which product, and how much". Its policy's last layer is as wide as that for ``VECTOR``."""
+
+    def __init__(self):
+        super().__init__(action_space=spaces.Dict(amount=spaces.Box(-1, 1, (4,)), product=spaces.Discrete(4)))
+
+    def step(self, action):
+        return super().step(action["amount"])
+
+
+def order_as_box():
+    """The usual workaround: the product is the largest of four more entries."""
+    return gym.wrappers.TransformAction(Order(), lambda x: {"amount": x[:4], "product": x[4:].argmax()}, VECTOR)
 
 
 class Extractor(BaseFeaturesExtractor):
@@ -61,8 +77,14 @@ class Cell(NamedTuple):
     callback: Callable = lambda make_env: None
     threads: int | None = None
     peers: tuple = ("contrib_trpo", "ppo")
+    native: bool = False
+    """Whether the environment comes in its own vector form, from ``gym.make_vec``."""
+    for_peers: dict = {}  # noqa: RUF012
+    """Fields that differ for the peers, which need a workaround."""
 
     def make_env(self):
+        if self.native:
+            return gym.make_vec(self.env, self.n_envs)
         env = make_vec_env(self.env, self.n_envs, seed=0, vec_env_cls=self.vec_env)
         return VecNormalize(env) if self.normalize else env
 
@@ -104,4 +126,19 @@ CELLS = {
     ),
     "masked": Cell(Market, policy="MaskableMlpPolicy", steps=8192, peers=("maskable_ppo",)),
     "recurrent": Cell(Corridor, policy="MlpLstmPolicy", steps=4096, peers=("recurrent_ppo",)),
+    "masked_recurrent": Cell(
+        Doors,
+        policy="MaskableMlpLstmPolicy",
+        steps=4096,
+        peers=("recurrent_ppo",),
+        for_peers={"policy": "MlpLstmPolicy"},
+    ),
+    "hybrid": Cell(Order, for_peers={"env": order_as_box}),
+    "box_of_same_width": Cell(Replay),
+    **{
+        f"vector_{n_envs}": Cell(
+            "CartPole-v1", n_envs, 131_072, native=True, for_peers={"native": False, "kwargs": {"n_steps": 32}}
+        )
+        for n_envs in (64, 256, 1024)
+    },
 }

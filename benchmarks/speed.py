@@ -18,7 +18,6 @@ import numpy as np
 import sb3_contrib
 import stable_baselines3
 import torch as th
-from stable_baselines3.common.vec_env import VecEnvWrapper
 
 import sb3_trust
 from benchmarks.cells import CELLS
@@ -35,34 +34,31 @@ ALGORITHMS = {
 OURS = ("trpo", "npg", "kl_ppo")
 
 
-class Stopwatch(VecEnvWrapper):
-    """Adds up the time spent in the environments."""
+class Stopwatch:
+    """Adds up the time spent in the ``step`` of a VecEnv, or of a Gymnasium vector environment."""
 
-    seconds = 0.0
-
-    def reset(self):
-        return self.venv.reset()
+    def __init__(self, env):
+        self.env, self.seconds, self._step = env, 0.0, env.step
+        env.step = self.step
 
     def step(self, actions):
         start = time.perf_counter()
-        result = self.venv.step(actions)
+        result = self._step(actions)
         self.seconds += time.perf_counter() - start
         return result
-
-    def step_wait(self):
-        return self.venv.step_wait()
 
 
 def measure(cell_name, algo):
     """Microseconds for each step: in all, outside the environments, and in ``train()``."""
     cell = CELLS[cell_name]
+    cell = cell if algo in OURS else cell._replace(**cell.for_peers)
     if cell.threads:
         th.set_num_threads(cell.threads)
     watches = []
 
     def make_env():
         watches.append(Stopwatch(cell.make_env()))
-        return watches[-1]
+        return watches[-1].env
 
     policy = cell.policy.replace("Maskable", "") if algo == "maskable_ppo" else cell.policy
     model = ALGORITHMS[algo](policy, make_env(), seed=0, device="cpu", **cell.kwargs)
@@ -78,7 +74,7 @@ def measure(cell_name, algo):
     model.learn(cell.steps, callback)
     total = time.perf_counter() - start
     for watch in watches:
-        watch.close()
+        watch.env.close()
     seconds = {"total": total, "outside": total - sum(watch.seconds for watch in watches), "train": sum(updates)}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
     return {name: value / model.num_timesteps * 1e6 for name, value in seconds.items()} | {"megabytes": peak}
@@ -89,7 +85,8 @@ def step_alone(cell_name):
     cell = CELLS[cell_name]
     env = cell.make_env()
     env.reset()
-    actions = [np.array([env.action_space.sample() for _ in range(env.num_envs)]) for _ in range(4096 // env.num_envs)]
+    space = env.single_action_space if cell.native else env.action_space
+    actions = [np.array([space.sample() for _ in range(env.num_envs)]) for _ in range(4096 // env.num_envs)]
     start = time.perf_counter()
     for batch in actions:
         env.step(batch)

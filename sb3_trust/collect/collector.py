@@ -29,7 +29,7 @@ from sb3_trust.distributed.world import World
 from sb3_trust.finite import all_finite, require_finite
 from sb3_trust.networks.mlp.view import recognize
 from sb3_trust.rollout.buffers import Collected
-from sb3_trust.rollout.data import map_observations
+from sb3_trust.rollout.data import leaves, map_observations
 from sb3_trust.scaling.exploration import RadiusSearch
 from sb3_trust.vector.adapter import GymnasiumVecEnv, as_vec_env, innermost
 from sb3_trust.vector.infos import Infos, numbers
@@ -115,12 +115,19 @@ class Collector(OnPolicyAlgorithm):
                 "predict() got no `state` in the middle of an episode, so the policy has no memory. sb3-contrib's "
                 "masked evaluation drops the state: use sb3_trust.evaluate_policy or sb3_trust.EvalCallback."
             )
-        extra = {} if masks is None else {"action_masks": masks}
+        extra = {} if masks is None else {"action_masks": self._one_for_each(masks, observation)}
         result = self.policy.predict(observation, state, episode_start, deterministic, **extra)
         self._usable_runner(
             lambda: map_observations(lambda x: x.cpu().numpy(), self.policy.obs_to_tensor(observation)[0])
         )
         return result
+
+    def _one_for_each(self, masks: np.ndarray, observation: Any) -> np.ndarray:
+        """A single mask serves a whole batch."""
+        count = len(leaves(self.policy.obs_to_tensor(observation)[0])[0])
+        if len(masks) not in (1, count):
+            raise ValueError(f"predict() got {len(masks)} action masks for {count} observations.")
+        return masks if len(masks) == count else masks.repeat(count, axis=0)
 
     def _actor(self, buffer: Any, n_steps: int, watching: bool, whole: bool) -> PolicyActor:
         for name, parameter in self.policy.named_parameters():

@@ -56,6 +56,8 @@ class MlpRunner:
         count = leading.pop()
         if leading or count is None or not all_finite(observation):
             return None
+        if masks is not None and len(masks) not in (1, count):
+            return None
         if not count:
             observation = map_observations(lambda array: np.asarray(array)[None], observation)
         noise = None if deterministic else self.mlp.head.noise(count or 1, self._width)

@@ -53,8 +53,8 @@ class Actor(nn.Module):
         observation = {0: batch} if self._keys == [None] else {key: {0: batch} for key in self._keys}
         return (observation, *[{0: batch}] * self._kind.masked, *[{1: batch}] * (2 * self._kind.recurrent))
 
-    def names(self) -> tuple[list[str], list[str]]:
-        """Of the flattened inputs and outputs. One of ours that a Dict also uses gets an underscore."""
+    def names(self) -> list[str]:
+        """Of the flattened inputs, and then the outputs. One of ours that a Dict also uses gets an underscore."""
         keys, states = [str(key) for key in self._keys if key is not None], ["lstm_hidden", "lstm_cell"]
         states *= self._kind.recurrent
         inputs = ["observation"] * (not keys) + ["action_masks"] * self._kind.masked + states
@@ -64,7 +64,7 @@ class Actor(nn.Module):
         def free(name: str) -> str:
             return free(f"{name}_") if name in keys else name
 
-        return [*keys, *map(free, inputs)], [*map(free, outputs)]
+        return [*keys, *map(free, inputs + outputs)]
 
     def forward(self, *inputs: Any) -> Any:
         given, *rest = inputs

@@ -4,6 +4,7 @@ import importlib
 import io
 import os
 import pathlib
+import warnings
 from typing import Any
 
 import torch as th
@@ -62,8 +63,15 @@ def _pt2(actor: Actor) -> bytes:
 def _onnx(actor: Actor) -> bytes:
     with needs_extra("export"):
         importlib.import_module("onnxscript")
-    (program, shapes), (inputs, outputs) = _traced(actor), actor.names()
-    result: Any = th.onnx.export(
-        program, input_names=inputs, output_names=outputs, dynamic_shapes=shapes, dynamo=True, verbose=False
-    )
+    (program, shapes), names = _traced(actor), actor.names()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*axis name")  # About each further input that has the same batch size.
+        result: Any = th.onnx.export(program, dynamic_shapes=shapes, dynamo=True, verbose=False)
+    # torch's own input_names would clash with the inner value that it calls "linear", say, if a Dict has that key.
+    graph = result.model.graph
+    for value in (*graph.initializers.values(), *(value for node in graph for value in node.outputs)):
+        if value.name in names:
+            value.name = f"inner/{value.name}"
+    for value, name in zip((*graph.inputs, *graph.outputs), names, strict=True):
+        value.name = name
     return result.model_proto.SerializeToString()

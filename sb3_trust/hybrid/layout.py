@@ -117,7 +117,7 @@ def _nester(space: Any) -> Callable[[Sequence[Any]], Any]:
         return lambda values: values[0]
     keys = list(space.keys()) if isinstance(space, spaces.Dict) else None
     join: Any = tuple if keys is None else lambda values: dict(zip(keys, values, strict=False))
-    children = list(space) if keys is None else list(space.values())
+    children = list(space.values() if isinstance(space, spaces.Dict) else space)
     if not any(isinstance(child, NESTED) for child in children):
         return join
     ends = np.cumsum([len(list(leaves(child))) for child in children]).tolist()

@@ -40,7 +40,7 @@ class ActionRange:
     def _log_std(self, radius: np.ndarray) -> th.Tensor:
         # 1/√d keeps the length of the noise vector the same whatever the number of joints.
         log_std = np.log(radius * min(MAX_NOISE, len(radius) ** -0.5))
-        if self._policy.use_sde:
+        if getattr(self._policy, "use_sde", False):
             log_std += math.log(SDE_NOISE / MAX_NOISE)
             log_std = log_std if self._policy.log_std.shape[1] > 1 else log_std.mean(keepdims=True)
         return th.as_tensor(log_std).to(self._policy.log_std).expand_as(self._policy.log_std)

@@ -77,7 +77,8 @@ class GymnasiumVecEnv(VectorAccess):
         """Dict and Tuple actions come as SB3's list, or already joined as Gymnasium takes them."""
         if isinstance(self.action_space, NESTED):
             if not isinstance(actions, dict | tuple):
-                actions = concatenate(self.action_space, actions, create_empty_array(self.action_space, self.num_envs))
+                empty: Any = create_empty_array(self.action_space, self.num_envs)
+                actions = concatenate(self.action_space, actions, empty)
         else:
             actions = np.asarray(actions, self.action_space.dtype)
         self._actions = actions
@@ -171,7 +172,7 @@ def _copied(space: Any, observations: Any, *count: int) -> Any:
             f"The environment's observations must have shape {(*count, *space.shape)}, not {array.shape}. "
             "Every call must answer for all of its environments, so leave any `batch_size` at its default."
         )
-    return array
+    return array if array.ndim else array[()]
 
 
 def _row(observations: Any, env: int) -> Any:

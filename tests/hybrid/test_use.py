@@ -98,6 +98,7 @@ def test_masks_may_take_the_form_of_the_space(fast_path):
         ((None, {"bits": [1, 1, 1]}, None), "part 1.bits needs 4 entries"),
         ((None, {"bits": [1, 1, 0, 0]}, None), r"no legal action .* \(part 1.bits\)"),
         (np.ones(14), "must have 9 entries"),
+        (np.ones((2, 9)), "2 action masks for 1 observations"),
     ]:
         with pytest.raises(ValueError, match=message):
             model.predict(observation[0], action_masks=masks)
