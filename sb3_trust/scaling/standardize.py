@@ -13,7 +13,7 @@ from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings, Network
 from sb3_trust.networks.parameters import Parts
 from sb3_trust.rollout.data import Batch, Rollout, leaves
-from sb3_trust.scaling.coordinates import InputScale, OutputScale, along_inputs, by_input
+from sb3_trust.scaling.coordinates import Coordinates, InputScale, OutputScale, along_inputs, by_input
 from sb3_trust.scaling.inputs import Inputs
 from sb3_trust.scaling.layers import InputLayers, find_input_layers, is_head, trainable
 from sb3_trust.scaling.rewards import Returns
@@ -49,6 +49,7 @@ class InputScaling:
             for index, group in enumerate(self._groups)
         ]
         self._sizes = [self._weight_sizes(group) for group in self._groups]
+        self._shrunk = False
         self.scales: list[InputScale] = []
         self._starts: dict[nn.Module, InputScale] = {}
         for group, inputs in zip(self._groups, self._inputs, strict=True):
@@ -91,9 +92,7 @@ class InputScaling:
         values = {parameter: parameter.data for parameter in parameters}
         for module, scale in self._starts.items():
             if scale.weight in values and is_untrained(self._network.policy, module):
-                scale.to_raw(values)
-
-    def begin_shrinking(self) -> None:
+                Coordinates([scale]).to_raw(values)()
         self._sizes = [self._weight_sizes(group) for group in self._groups]
 
     def shrinking(self, parameters: list[th.Tensor]) -> Parts:
@@ -105,7 +104,7 @@ class InputScaling:
         for group, inputs, before in zip(self._groups, self._inputs, self._sizes, strict=True):
             if (inputs.excess(before) == 1).all():
                 continue
-            now = self._weight_sizes(group)
+            now, self._shrunk = self._weight_sizes(group), True
             wanted = before / inputs.excess(before)
             cuts = np.where(now > 1.01 * wanted, 1 - np.maximum(wanted / np.maximum(now, 1e-30), 0.5), 0)
             for module, cut in zip(group.modules, cuts, strict=True):
@@ -119,21 +118,26 @@ class InputScaling:
     def state(self) -> list[dict[str, Any]]:
         """What to keep for the next update, once any shrinking is done."""
         return [
-            vars(inputs.after_shrinking(before, self._weight_sizes(group)))
+            inputs.after_shrinking(before, self._weight_sizes(group) if self._shrunk else before).state()
             for group, inputs, before in zip(self._groups, self._inputs, self._sizes, strict=True)
         ]
 
 
 def scale_values(
-    policy: Any, rollout: Rollout, saved: dict[str, Any], largest_value: float, may_move: bool, world: World
-) -> tuple[float, dict[str, Any]]:
-    """The unit of values, and what to keep for the next update.
+    policy: Any,
+    columns: dict[str, th.Tensor],
+    saved: dict[str, Any],
+    largest_value: float,
+    may_move: bool,
+    world: World,
+) -> tuple[float, bool, dict[str, Any]]:
+    """The unit of values, whether the value head was changed, and what to keep for the next update.
 
     If it ``may_move``, an untrained value head starts in that unit. And a critic whose values are far larger than
     the rewards can explain, as after a wild reward or a change of unit, is scaled back together with its targets.
     """
-    columns = np.stack([rollout.columns[name].cpu().numpy() for name in ("returns", "values")]).astype(np.float64)
-    newest = summary(without_outliers(columns.T), world)
+    table = np.stack([columns[name].cpu().numpy() for name in ("returns", "values")]).astype(np.float64)
+    newest = summary(without_outliers(table.T), world)
     head: Any = getattr(policy, "value_net", None)
     size = float(np.hypot(*newest[:, 1]))
     movable = may_move and is_head(head)
@@ -142,14 +146,14 @@ def scale_values(
     returns = Returns(**saved).observe(factor * newest[:, :1])
     unit = returns.unit(largest_value)
     if factor != 1:
-        rollout.columns["returns"] = factor * rollout.columns["returns"]
+        columns["returns"] = factor * columns["returns"]
     if untrained:
-        head.weight.mul_(unit)
+        head.weight.mul_(unit / 10)
         head.bias.fill_(factor * newest[0, 0])
     elif factor != 1:
         head.weight.mul_(factor)
         head.bias.mul_(factor)
-    return unit or 1.0, vars(returns)
+    return unit or 1.0, untrained or factor != 1, vars(returns)
 
 
 def head_scales(head: Any, unit: th.Tensor) -> list[OutputScale]:
