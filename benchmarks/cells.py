@@ -135,9 +135,14 @@ CELLS = {
     ),
     "hybrid": Cell(Order, for_peers={"env": order_as_box}),
     "box_of_same_width": Cell(Replay),
+    # The peers' rollout is that of their defaults at 64 environments. At 1,024 their defaults would take gigabytes.
     **{
         f"vector_{n_envs}": Cell(
-            "CartPole-v1", n_envs, 131_072, native=True, for_peers={"native": False, "kwargs": {"n_steps": 32}}
+            "CartPole-v1",
+            n_envs,
+            steps=131_072,
+            native=True,
+            for_peers={"native": False, "kwargs": {"n_steps": 131_072 // n_envs}},
         )
         for n_envs in (64, 256, 1024)
     },

@@ -39,7 +39,6 @@ class MaskableRecurrentActorCriticPolicy(RecurrentActorCriticPolicy):
         self.action_dist = CategoricalDistribution(sum(ActionLayout(self.action_space).sizes))
         super()._build(lr_schedule)
         self.action_dist = make_masked_proba_distribution(self.action_space)
-        self._masks = None
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("shared_lstm", "enable_critic_lstm", "lstm_kwargs")}

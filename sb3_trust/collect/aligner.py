@@ -51,8 +51,8 @@ class Aligner:
             self._put(first, observations=now.observations, starts=now.starts)
             self._put_states(first, now.lstm_states)
         rows = np.where(idle, self._spare, at)
-        self._put(rows, actions=step.actions, rewards=step.rewards, masks=now.masks, times=np.full(len(at), self.time))
-        self._put(rows, values=step.values, log_probs=step.log_probs)
+        self._put(rows, actions=step.actions, rewards=step.rewards, masks=now.masks, values=step.values)
+        self._put(rows, log_probs=step.log_probs, times=np.full(len(at), self.time))
         if step.lstm_states is not None:
             self._put_states(np.minimum(rows + 1, self._spare), step.lstm_states)
         self._infos[self.time] = step.infos
@@ -67,15 +67,15 @@ class Aligner:
 
     def row(self, row: int) -> Step:
         """Without ``obs_tensor`` and ``clipped_actions``, which follow from the rest."""
-        get, times = self._get, self._get("times", row)
-        for time in range(next(iter(self._infos)), times.min()):
-            del self._infos[time]
-        infos = _AlignedInfos(dict(self._infos), times)
+        own, following = self._get(row), self._get(row + 1, "observations", "starts", "states")
+        if not row % 16:  # Rows come in order, so older infos are not asked for again.
+            oldest = own["times"].min()
+            self._infos = {time: infos for time, infos in self._infos.items() if time >= oldest}
+        infos = _AlignedInfos(self._infos, own["times"])
         infos.made = self._ends[row]
-        now = Situation(get("observations", row), get("starts", row), self._states(row), get("masks", row))
-        acted = get("actions", row), get("values", row), get("log_probs", row), self._states(row + 1)
-        seen = get("observations", row + 1), get("rewards", row), get("starts", row + 1)
-        return Step(now, None, *acted, None, *seen, infos)
+        now = Situation(own["observations"], own["starts"], self._states(own), own.get("masks"))
+        acted = own["actions"], own.get("values"), own.get("log_probs"), self._states(following)
+        return Step(now, None, *acted, None, following["observations"], own["rewards"], following["starts"], infos)
 
     def _put(self, rows: np.ndarray, **batches: Any) -> None:
         for name, batch in batches.items():
@@ -94,18 +94,23 @@ class Aligner:
         shape = (self._spare + 1, *batch.shape)
         return batch.new_zeros(shape) if isinstance(batch, th.Tensor) else np.zeros(shape, batch.dtype)
 
-    def _get(self, name: str, row: int) -> Any:
-        return map_observations(lambda table: table[row], self._tables[name]) if name in self._tables else None
+    def _get(self, row: int, *names: str) -> dict[str, Any]:
+        """This row of the tables with these names, or of all."""
+        return {
+            name: {key: array[row] for key, array in table.items()} if type(table) is dict else table[row]
+            for name, table in self._tables.items()
+            if not names or name in names
+        }
 
     def _put_states(self, rows: np.ndarray, states: Any) -> None:
         if states is not None:
             self._states_class = type(states)
             self._put(rows, states=th.stack([*states.pi, *states.vf]).movedim(2, 0))
 
-    def _states(self, row: int) -> Any:
-        if (stacked := self._get("states", row)) is None:
+    def _states(self, row: dict[str, Any]) -> Any:
+        if "states" not in row:
             return None
-        states = stacked.movedim(0, 2).contiguous().unbind()
+        states = row["states"].movedim(0, 2).contiguous().unbind()
         return self._states_class(states[:2], states[2:])
 
 

@@ -191,7 +191,7 @@ class Collector(OnPolicyAlgorithm):
                 if watching and aligner is None and self._last_obs is not now.observations:
                     now = now._replace(observations=self._last_obs)
 
-            if not (all_finite(rewards) and all_finite(new_obs)):
+            if (watching or aligner is None) and not (all_finite(rewards) and all_finite(new_obs)):
                 self._require_finite("reward", rewards, n_steps)
                 self._require_finite("observation", new_obs, n_steps + 1)
             if cost_keys:
@@ -204,6 +204,7 @@ class Collector(OnPolicyAlgorithm):
             if (ended := dones.nonzero()[0].tolist()) and (finals := _final_observations(infos, ended)):
                 envs, terminal_obs = list(finals), self._final_tensors(finals, n_steps)
                 terminal_value = actor.values(terminal_obs, [False] * len(envs), lstm_states, envs).flatten()
+                rewards = np.asarray(rewards, np.result_type(np.asarray(rewards), np.float32))
                 truncations.update({(n_steps, idx): (rewards[idx], last) for idx, last in finals.items()})
                 rewards[envs] += (self.gamma * terminal_value.cpu().double().numpy()).astype(rewards.dtype)
             idx, done = env.num_envs - 1, dones[-1]  # Where SB3's loop over the environments leaves them.
@@ -245,13 +246,13 @@ class Collector(OnPolicyAlgorithm):
 
     def _feed(self, aligner: Aligner, env: GymnasiumVecEnv, take_step: Callable[..., Step], actor: PolicyActor) -> None:
         """Step environments that lag. Some run ahead of the rollout's rows, and ``_last_obs`` stays with them."""
-        real, step = ~env.resetting, take_step(actor, aligner.time)
+        idle, step = env.resetting, take_step(actor, aligner.time)
         self._require_finite("reward", step.rewards, aligner.time)
         self._require_finite("observation", step.new_obs, aligner.time + 1)
         self._update_info_buffer(step.infos, step.dones)
-        if (search := self._radius_search) and not search.done and real.any():
+        if (search := self._radius_search) and not search.done and not idle.all():
             seen = step.now.observations, step.actions, step.rewards, step.new_obs, step.dones | env.resetting
-            search.observe(*(map_observations(lambda array: array[real], each) for each in seen))
+            search.observe(*(map_observations(lambda array: array[~idle], each) for each in seen))
         aligner.add(step, env.resetting)
         self._last_obs, self._last_episode_starts = step.new_obs, step.dones
         if step.lstm_states is not None:

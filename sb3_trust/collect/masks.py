@@ -27,7 +27,7 @@ class MaskChecker:
     def read(self, env: VecEnv, where: str) -> np.ndarray:
         """An environment that is about to reset ignores its action, so its mask may be anything."""
         inner = innermost(env)
-        ignored = inner.resetting if type(inner) is GymnasiumVecEnv else None
+        ignored = inner.resetting if isinstance(inner, GymnasiumVecEnv) else None
         return self(env.env_method("action_masks"), where, env.num_envs, ignored)
 
     def __call__(self, masks: Any, where: str, count: int | None = None, ignored: Any = None) -> np.ndarray:
@@ -61,7 +61,7 @@ class MaskChecker:
     def _joined(self, masks: Any) -> Any:
         """One nest, which may hold a batch, or a list of nests. Flat masks are returned as they are."""
         if not self._is_nest(masks):
-            nests = len(masks) and self._is_nest(masks[0])
+            nests = len(masks) and isinstance(masks[0], dict | tuple)
             return np.concatenate([self._joined(mask) for mask in masks]) if nests else masks
         if isinstance(masks, dict) and (unknown := masks.keys() - self._space.keys()):
             raise ValueError(f"it has no part {unknown.pop()!r}")

@@ -15,6 +15,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
+from sb3_trust.collect.masks import MaskChecker
+from sb3_trust.hybrid.layout import ActionLayout, is_hybrid, only
+
 STEPS = 64
 SEED = 1_234_567
 
@@ -93,6 +96,12 @@ def _legal_action(env: gym.Env) -> Any:
     space = env.action_space
     if not env.has_wrapper_attr("action_masks"):
         return space.sample()
+    if is_hybrid(space):
+        layout, legal = ActionLayout(space), MaskChecker(space)(env.get_wrapper_attr("action_masks")(), "in a probe")
+        row = space.np_random.uniform(-1, 1, (1, len(layout.sizes) + layout.n_continuous))
+        for choice, options in enumerate(np.split(legal[0], np.cumsum(layout.sizes)[:-1])):
+            row[0, choice] = space.np_random.choice(np.flatnonzero(options))
+        return only(layout.each(row))
     mask = np.asarray(env.get_wrapper_attr("action_masks")(), np.int8).ravel()
     if isinstance(space, spaces.MultiDiscrete):
         return space.sample(tuple(np.split(mask, np.cumsum(space.nvec)[:-1])))

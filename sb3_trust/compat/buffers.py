@@ -10,7 +10,7 @@ from gymnasium import spaces
 from sb3_trust.arguments import ArgumentError
 from sb3_trust.compat.kinds import kind_of
 from sb3_trust.compat.stock import inherits, is_stock
-from sb3_trust.hybrid.layout import ActionLayout
+from sb3_trust.hybrid.layout import layout_of
 
 
 def stock_buffer(policy: Any) -> Any:
@@ -35,8 +35,7 @@ def buffer_class(policy: Any, given: Any = None) -> Any:
     maskable = inherits(cls, "MaskableRolloutBuffer") or inherits(cls, "MaskableDictRolloutBuffer")
     if maskable or not is_stock(cls, "get", "_get_samples"):
         raise ArgumentError(f"`rollout_buffer_class` must be a {stock.__name__} that keeps its get() for this policy.")
-    layout = getattr(policy, "action_layout", None) or ActionLayout(policy.action_space)
-    return _with_masks(cls, sum(layout.sizes))
+    return _with_masks(cls, sum(layout_of(policy).sizes))
 
 
 class _Masks:

@@ -1,6 +1,5 @@
 """``predict(deterministic=True)`` as one module that torch can trace."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -9,10 +8,11 @@ from gymnasium import spaces
 from torch import nn
 from torch.nn.functional import linear
 
+from sb3_trust.compat.copies import inference_copy
 from sb3_trust.compat.kinds import kind_of
 from sb3_trust.compat.stock import is_stock
 from sb3_trust.exporting.observations import Entry
-from sb3_trust.hybrid.layout import ActionLayout
+from sb3_trust.hybrid.layout import layout_of
 
 _BATCH = 3
 """The size of the example. torch takes a size of 1 to be fixed."""
@@ -29,13 +29,12 @@ class Actor(nn.Module):
                     f"{type(policy).__name__} overrides {method}(), which works on NumPy arrays and cannot be "
                     "exported. Move the change into _predict(), which works on tensors."
                 )
-        self.policy, self._kind = _cpu_copy(policy), kind_of(type(policy))
+        self.policy, self._kind = inference_copy(policy), kind_of(type(policy))
         self._keys, self.entries = list(entries), nn.ModuleList(entries.values())
-        self._hybrid = hasattr(policy, "action_layout")
-        self._layout = policy.action_layout if self._hybrid else ActionLayout(policy.action_space)
+        self._layout, self._hybrid = layout_of(policy), hasattr(policy, "action_layout")
         if self._kind.recurrent and is_stock(policy, "_process_sequence"):
             self.policy._process_sequence = _lstm_step
-        self.eval().requires_grad_(False)
+        self.eval()
 
     def example(self) -> tuple[Any, ...]:
         entries: Any = self.entries
@@ -94,17 +93,6 @@ class Actor(nn.Module):
                 own = own.long() + th.tensor(start).long()
             values.append(own.to(getattr(th, space.dtype.name)) if self._hybrid else own)
         return self._layout.nest(values)
-
-
-def _cpu_copy(policy: Any) -> Any:
-    """Without the optimizer, or the graphs that SB3's distribution objects keep from their last use."""
-    memo: dict[int, Any] = {id(policy.optimizer): None}
-    for value in vars(policy.action_dist).values():
-        for each in [value, *vars(value).values()] if hasattr(value, "proba_distribution") else [value]:
-            first = each[0] if isinstance(each, list) and each else each
-            if isinstance(first, th.distributions.Distribution) or (th.is_tensor(first) and not first.is_leaf):
-                memo[id(each)] = None
-    return copy.deepcopy(policy, memo).cpu()
 
 
 def _lstm_step(features: th.Tensor, states: Any, starts: th.Tensor, lstm: nn.LSTM) -> tuple[th.Tensor, Any]:

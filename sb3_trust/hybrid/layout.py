@@ -82,6 +82,11 @@ class ActionLayout:
         return [self.nest([array[row] for array in arrays]) for row in range(len(rows))]
 
 
+def layout_of(policy: Any) -> ActionLayout:
+    """Of the space that any policy's ``predict`` acts in. A hybrid policy's ``action_space`` is the flat one."""
+    return getattr(policy, "action_layout", None) or ActionLayout(policy.action_space)
+
+
 def only(actions: Any) -> Any:
     """The action of a batch of one."""
     return actions[0] if isinstance(actions, list) else actions.squeeze(0)

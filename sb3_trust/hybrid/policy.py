@@ -1,4 +1,8 @@
-"""Lets any actor-critic policy class act in a hybrid space. Zips name only the class that was adapted."""
+"""Lets any actor-critic policy class act in a hybrid space.
+
+A zip names only the class that was adapted. But a pickled policy, such as a ``reference_policy``, names this folder's
+modules, so they must keep their names.
+"""
 
 import functools
 from typing import Any

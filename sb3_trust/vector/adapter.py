@@ -13,6 +13,7 @@ from stable_baselines3.common.vec_env import VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from sb3_trust.arguments import warn
+from sb3_trust.finite import all_finite
 from sb3_trust.hybrid.layout import NESTED
 from sb3_trust.vector.access import VectorAccess
 from sb3_trust.vector.infos import BatchedInfos
@@ -87,12 +88,13 @@ class GymnasiumVecEnv(VectorAccess):
         observations, rewards, terminated, truncated, info = self.vector_env.step(self._actions)
         observations = _copied(self.observation_space, observations, self.num_envs)
         infos: Any = BatchedInfos(info, self.num_envs)
-        if np.shape(rewards) != (self.num_envs,):
-            raise ValueError(f"The environment's rewards must have shape ({self.num_envs},), not {np.shape(rewards)}.")
-        rewards, dones = np.where(self.resetting, 0.0, rewards), np.logical_or(np.asarray(terminated), truncated)
+        rewards, terminated = np.asarray(rewards).astype(float), np.asarray(terminated)
+        if rewards.shape != (self.num_envs,):
+            raise ValueError(f"The environment's rewards must have shape ({self.num_envs},), not {rewards.shape}.")
+        rewards[self.resetting], dones = 0, np.logical_or(terminated, np.asarray(truncated))
         self._returns += rewards
         self._lengths += ~self.resetting
-        ends = self._ends(observations, np.asarray(terminated), dones, infos) if np.count_nonzero(dones) else {}
+        ends = self._ends(observations, terminated, dones, infos) if np.count_nonzero(dones) else {}
         if self._mode == NEXT_STEP:
             ends, self._held, dones, self.resetting = self._held, ends, self.resetting, dones
         elif self._mode == DISABLED and ends:
@@ -136,12 +138,15 @@ class GymnasiumVecEnv(VectorAccess):
             if episode is not None:
                 end["episode"] = episode
         self._returns[envs], self._lengths[envs] = 0, 0
+        if self.lags and not all_finite(observations):  # A simulation that blew up has ended, and is still shown once.
+            for array in _arrays(observations):
+                array[terminated != 0] = np.nan_to_num(array[terminated != 0], posinf=0, neginf=0)
         return ends
 
     def _reset_some(self, observations: Any, dones: np.ndarray) -> None:
         first, _ = self.vector_env.reset(options={"reset_mask": dones.copy()})
-        keys = observations if isinstance(observations, dict) else None
-        for old, new in [(observations[key], first[key]) for key in keys] if keys else [(observations, first)]:
+        first = {key: first[key] for key in observations} if isinstance(observations, dict) else first
+        for old, new in zip(_arrays(observations), _arrays(first), strict=True):
             new = np.asarray(new, old.dtype)
             whole = len(new) == len(old)  # Some return only the rows that were reset.
             if whole and not self._has_inner and not np.array_equal(new[~dones], old[~dones]):
@@ -173,6 +178,10 @@ def _copied(space: Any, observations: Any, *count: int) -> Any:
             "Every call must answer for all of its environments, so leave any `batch_size` at its default."
         )
     return array if array.ndim else array[()]
+
+
+def _arrays(observations: Any) -> list[Any]:
+    return list(observations.values()) if isinstance(observations, dict) else [observations]
 
 
 def _row(observations: Any, env: int) -> Any:

@@ -28,6 +28,9 @@ class Infos(Sequence[dict[str, Any]]):
     def __setitem__(self, index: int, info: dict[str, Any]) -> None:
         self.made[range(self._count)[index]] = info
 
+    def copy(self) -> list[dict[str, Any]]:
+        return list(self)
+
     def _make(self, env: int) -> dict[str, Any]:
         raise NotImplementedError
 

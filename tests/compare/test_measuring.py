@@ -92,8 +92,9 @@ def test_the_clock_stops_while_weights_are_copied(monkeypatch):
     assert env.elapsed == list(range(2, 201, 2))
 
 
-def test_masks_are_used_in_evaluation(tmp_path):
-    kwargs = {"trpo": {"policy": "MaskableMlpPolicy", "n_steps": 64}}
+@pytest.mark.parametrize("policy", ["MaskableMlpPolicy", "MaskableMlpLstmPolicy"])
+def test_masks_are_used_in_evaluation(policy, tmp_path):
+    kwargs = {"trpo": {"policy": policy, "n_steps": 64}}
     result = compare(Forbidding, "trpo", 64, seeds=1, out=tmp_path, algo_kwargs=kwargs, eval_episodes=2)
     assert result.summary["eval_return"].tolist() == [5]
 

@@ -5,6 +5,7 @@ import pathlib
 import signal
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
@@ -13,7 +14,8 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 from sb3_trust import TRPO, AdaptiveKLPPO
-from tests.support import ALGORITHMS, Each, Toy, collect, extractor, log, make, same, weights
+from tests.hybrid.support import SPACES, StrictMasked
+from tests.support import ALGORITHMS, VECTOR, Each, Toy, collect, extractor, log, make, same, weights
 
 RANK = int(os.environ.get("RANK", 0))
 NORMALISED = extractor(lambda inputs, width: [th.nn.Linear(inputs, width), th.nn.BatchNorm1d(width)])
@@ -22,6 +24,8 @@ POLICIES = {
     "masked": {"policy": "MaskableMlpPolicy"},
     "recurrent": {"policy": "MlpLstmPolicy", "batch_size": 16},
     "batch_norm": {"policy_kwargs": {"features_extractor_class": NORMALISED}},
+    "hybrid_masked_recurrent": {"policy": "MaskableMlpLstmPolicy", "env": lambda: StrictMasked(VECTOR, SPACES["dict"])},
+    "vector_env": {"env": lambda: gym.make_vec("CartPole-v1", 2)},
 }
 
 
@@ -97,7 +101,8 @@ def play_all(folder):
             results[f"step {cls.__name__} {fast_path}"] = one_step(cls, fast_path, slice(RANK, RANK + 1))
         for name, kwargs in POLICIES.items():
             th.manual_seed(RANK)
-            results[f"learn {cls.__name__} {name}"] = outcome(make(cls, seed=None, **kwargs).learn(256))
+            env = {"env": kwargs["env"]()} if "env" in kwargs else {}
+            results[f"learn {cls.__name__} {name}"] = outcome(make(cls, seed=None, **kwargs | env).learn(256))
     th.save(results, folder / f"{RANK}.pt")
 
 

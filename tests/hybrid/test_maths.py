@@ -44,8 +44,9 @@ def test_the_gradient_and_the_fisher_products(policy, space, fast_path):
     direction = th.randn(len(theta)).double()
     gradient = th.autograd.functional.jacobian(objective, theta)
     product = th.autograd.functional.vhp(lambda x: state_kls(old, dense(x)).mean(), theta, direction)[1]
-    with th.no_grad():
-        region = model._trust_region()
+    with model._all_or_nothing() as update:
+        region = update.begin(model._network, 0.01)
+        region.aim(update.objective(model.ent_coef))
         quadratic = QuadraticModel(region, Coordinates(), 1)
         close(quadratic.gradient(region.objective), gradient, 1e-4)
         close(quadratic.fisher_product(direction), product, 1e-4)

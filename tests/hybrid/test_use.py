@@ -19,8 +19,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from examples.masks_and_memory import Doors
 from sb3_trust import TRPO, EvalCallback, evaluate_policy
-from tests.hybrid.support import SPACES, Strict, StrictMasked, build
-from tests.support import OBSERVATIONS, VECTOR, collect, log, make, same, shake
+from sb3_trust.compare import probe
+from tests.hybrid.support import SPACES, Dense, Strict, StrictMasked, build
+from tests.support import OBSERVATIONS, VECTOR, collect, log, make, same, shake, state_kls
 
 IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
@@ -64,6 +65,20 @@ def test_saving_and_going_on(policy, space, observation, tmp_path):
         assert same(twin.state_dict(), model.policy.state_dict())
         np.testing.assert_equal(*(x.predict(sample, deterministic=True) for x in (twin, model.policy)))
     assert log(loaded.learn(64), "kl_divergence_loss") > 0
+
+
+@pytest.mark.parametrize("policy", ["MaskableMlpPolicy", "MaskableMlpLstmPolicy"])
+def test_the_kl_to_a_hybrid_reference(policy, tmp_path):
+    teacher = shake(build(policy=policy, fast_path=False).learn(1))
+    model = collect(build(policy=policy, reference_policy=teacher))
+    dense = Dense(model)
+    theirs = dense(Dense(teacher).weights())
+    model.train()
+    assert log(model, "reference_kl") == pytest.approx(
+        float(state_kls(dense(dense.weights()), theirs).mean()), rel=1e-3
+    )
+    model.save(tmp_path / "model")
+    assert log(TRPO.load(tmp_path / "model", model.get_env()).learn(1), "reference_kl") > 0
 
 
 def test_sb3s_own_evaluation_takes_hybrid_actions(tmp_path):
@@ -182,3 +197,9 @@ def test_a_task_that_needs_masks_and_memory_is_learned():
     env, kwargs = make_vec_env(Doors, 16), {"lstm_hidden_size": 16, "net_arch": []}
     model = make(policy="MaskableMlpLstmPolicy", env=env, n_steps=32, policy_kwargs=kwargs).learn(12_000)
     assert evaluate_policy(model, env, 96)[0] > 0.85
+
+
+def test_a_masked_hybrid_environment_is_probed_with_legal_actions():
+    env = StrictMasked(VECTOR, SPACES["nested"])
+    probe._play(env)
+    assert env.total == probe.STEPS

@@ -36,9 +36,7 @@ class Scripted(Toy):
         return observation, reward, terminated, truncated, {"cost": 2 * reward, "is_success": reward > 0}
 
 
-class Costly(TRPO):
-    def _cost_keys(self):
-        return ["cost"]
+Costly = functools.partial(TRPO, cost_limit=100.0)
 
 
 def vector(name, factory=Scripted):
@@ -194,6 +192,13 @@ def test_the_environments_own_statistics_are_preferred():
     model = collect(make(env=env))
     assert (model._collected.rewards == 6).all()
     assert {episode["r"] - episode["l"] for episode in model.ep_info_buffer} == {0}
+
+
+def test_an_episode_may_terminate_on_an_observation_that_is_not_finite():
+    def blow_up(observations, rewards, terminated, *rest):
+        return np.where(terminated[:, None], np.nan, observations), rewards, terminated, *rest
+
+    assert_same_data(collected(Faulty("next", blow_up, autoreset_mode=NEXT)), collected(make_vec_env(Scripted, 3)))
 
 
 def test_a_list_of_infos_from_a_wrapper():
