@@ -49,8 +49,8 @@ class PolicyActor:
             actions, values, log_probs, *states = self.policy(tensors, *memory, **masks)
         return tensors, actions.cpu().numpy(), values, log_probs, states[0] if recurrent else None
 
-    def note(self, values: Any, log_probs: Any) -> None:
-        """Is shown a step's results before a callback can edit them."""
+    def note(self, row: int, values: Any, log_probs: Any) -> None:
+        """Is told what a row of the buffer will hold, where that is not what the step of the same number gave."""
 
     def on_step(self, callback: BaseCallback) -> bool:
         return callback.on_step()
@@ -100,10 +100,11 @@ class FastActor(PolicyActor):
             return None, actions, None, None, None
         self._latent, self._masks = self._runner.latent, now.masks
         values, log_probs = self._runner.values(now.observations), self._runner.log_probs(actions, now.masks)
+        self._computed.append((values[:, 0].copy(), log_probs.copy()))
         return self.tensors(now.observations), actions, th.from_numpy(values), th.from_numpy(log_probs), None
 
-    def note(self, values: Any, log_probs: Any) -> None:
-        self._computed.append((values.numpy()[:, 0].copy(), log_probs.numpy().copy()))
+    def note(self, row: int, values: Any, log_probs: Any) -> None:
+        self._computed[row : row + 1] = [(values.numpy()[:, 0].copy(), log_probs.numpy().copy())]
 
     def on_step(self, callback: BaseCallback) -> bool:
         if not self._eager:
@@ -143,5 +144,5 @@ class FastActor(PolicyActor):
         with th.no_grad(), unvalidated():
             results = zip(*map(network.evaluate, rollout.chunks(network.chunk)), strict=True)
         for index, (target, chunks) in enumerate(zip((buffer.values, buffer.log_probs), results, strict=True)):
-            unedited = target == [pair[index] for pair in self._computed] if self._eager else True
+            unedited = target == [pair[index] for pair in self._computed[: len(target)]] if self._eager else True
             np.copyto(target, th.cat(chunks).numpy().reshape(target.shape), where=unedited)

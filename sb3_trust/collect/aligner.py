@@ -20,10 +20,8 @@ class Step(NamedTuple):
     log_probs: Any
     lstm_states: Any
     clipped_actions: Any
-    new_obs: Any
-    rewards: np.ndarray
-    dones: np.ndarray
-    infos: Any
+    outcome: tuple[Any, np.ndarray, np.ndarray, Any]
+    """The new observations, rewards, dones and infos."""
 
 
 class Aligner:
@@ -36,7 +34,7 @@ class Aligner:
         self.time = 0
         """How many times the environments have been stepped."""
         self._envs, self._spare = np.arange(len(resetting)), n_rows + 1
-        self._resetting, self._at = resetting, -resetting.astype(int)
+        self.resetting, self._at = resetting, -resetting.astype(int)
         self.ready = 0
         """How many rows are complete."""
         self._tables: dict[Any, Any] = {}
@@ -45,25 +43,25 @@ class Aligner:
 
     def add(self, step: Step, resetting: np.ndarray) -> None:
         """``resetting`` marks the environments whose episodes ended with this step, and whose next step is a reset."""
-        now, idle, at = step.now, self._resetting, self._at
+        now, idle, at, (new_obs, rewards, dones, infos) = step.now, self.resetting, self._at, step.outcome
         if not self.time:
             first = np.zeros_like(at)
             self._put(first, observations=now.observations, starts=now.starts)
             self._put_states(first, now.lstm_states)
         rows = np.where(idle, self._spare, at)
-        self._put(rows, actions=step.actions, rewards=step.rewards, masks=now.masks, values=step.values)
+        self._put(rows, actions=step.actions, rewards=rewards, masks=now.masks, values=step.values)
         self._put(rows, log_probs=step.log_probs, times=np.full(len(at), self.time))
         if step.lstm_states is not None:
             self._put_states(np.minimum(rows + 1, self._spare), step.lstm_states)
-        self._infos[self.time] = step.infos
-        for env in step.dones.nonzero()[0].tolist():
+        self._infos[self.time] = infos
+        for env in dones.nonzero()[0].tolist():
             if 0 <= (row := at[env]) < len(self._ends):
-                info = self._ends[row][env] = step.infos[env]
+                info = self._ends[row][env] = infos[env]
                 if idle[env] and info.get("TimeLimit.truncated"):  # As the wrappers showed it before the reset step.
                     info["terminal_observation"] = map_observations(lambda x, env=env: x[env].copy(), now.observations)
         self._at = at = np.minimum(at + ~resetting, self._spare)
-        self._put(np.where(resetting, self._spare, at), observations=step.new_obs, starts=step.dones)
-        self.time, self.ready, self._resetting = self.time + 1, int(at.min()), resetting
+        self._put(np.where(resetting, self._spare, at), observations=new_obs, starts=dones)
+        self.time, self.ready, self.resetting = self.time + 1, int(at.min()), resetting
 
     def row(self, row: int) -> Step:
         """Without ``obs_tensor`` and ``clipped_actions``, which follow from the rest."""
@@ -75,7 +73,7 @@ class Aligner:
         infos.made = self._ends[row]
         now = Situation(own["observations"], own["starts"], self._states(own), own.get("masks"))
         acted = own["actions"], own.get("values"), own.get("log_probs"), self._states(following)
-        return Step(now, None, *acted, None, following["observations"], own["rewards"], following["starts"], infos)
+        return Step(now, None, *acted, None, (following["observations"], own["rewards"], following["starts"], infos))
 
     def _put(self, rows: np.ndarray, **batches: Any) -> None:
         for name, batch in batches.items():

@@ -32,7 +32,7 @@ from sb3_trust.rollout.buffers import Collected
 from sb3_trust.rollout.data import leaves, map_observations
 from sb3_trust.scaling.exploration import RadiusSearch
 from sb3_trust.vector.adapter import GymnasiumVecEnv, as_vec_env, innermost
-from sb3_trust.vector.infos import Infos, numbers
+from sb3_trust.vector.infos import ended_only, numbers
 
 
 class Collector(OnPolicyAlgorithm):
@@ -56,12 +56,6 @@ class Collector(OnPolicyAlgorithm):
     @staticmethod
     def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
         return OnPolicyAlgorithm._wrap_env(as_vec_env(env), verbose, monitor_wrapper)
-
-    def _update_info_buffer(self, infos: Any, dones: np.ndarray | None = None) -> None:
-        if dones is not None and type(infos) is not list and isinstance(infos, Infos):
-            ended = dones.nonzero()[0]
-            infos, dones = [infos[env] for env in ended.tolist()], dones[ended]
-        super()._update_info_buffer(infos, dones)
 
     @functools.cached_property
     def _check_masks(self) -> MaskChecker:
@@ -160,31 +154,24 @@ class Collector(OnPolicyAlgorithm):
         # SB3's own wrappers pass actions on untouched. A user's wrapper or callback gets SB3's list of them.
         to_env = env_actions(self.policy, joined=gymnasium and not watching and passes_actions_on(env))
         masked = kind_of(self.policy_class).masked and self._use_masking
-        take_step = functools.partial(self._take_step, env, to_env, masked)
         aligner = Aligner(n_rollout_steps, inner.resetting) if gymnasium and inner.lags else None
-        stride, truncations, cost_keys = env.num_envs * self._world.size, {}, self._cost_keys()
+        stride, action_masks, truncations, cost_keys = env.num_envs * self._world.size, None, {}, self._cost_keys()
         costs = np.zeros((n_rollout_steps, env.num_envs, len(cost_keys)))
 
         for n_steps in range(n_rollout_steps):
             if watching and not actor.is_current(self.policy):
                 actor = self._actor(rollout_buffer, n_rollout_steps, watching, whole=False)
             if aligner is None:
-                step = take_step(actor, n_steps)
+                step = self._take_step(env, actor, to_env, masked, n_steps)
             else:
                 while aligner.ready <= n_steps:
-                    self._feed(aligner, inner, take_step, actor)
-                step = aligner.row(n_steps)
-                if watching:
-                    step = step._replace(
-                        obs_tensor=actor.tensors(step.now.observations), clipped_actions=to_env(step.actions)
-                    )
-            now, obs_tensor, actions, values, log_probs, lstm_states, clipped_actions = step[:7]
-            (new_obs, rewards, dones, infos), action_masks = step[7:], now.masks
-            if watching:
-                infos = list(infos) if gymnasium else infos
-                actor.note(values, log_probs)
+                    self._feed(aligner, inner, Step(*self._take_step(env, actor, to_env, masked, aligner.time)))
+                step = _shown(aligner.row(n_steps), n_steps, actor, to_env) if watching else aligner.row(n_steps)
+            now, obs_tensor, actions, values, log_probs, lstm_states, clipped_actions, outcome = step
+            new_obs, rewards, dones, infos = outcome
             self.num_timesteps += stride
             if listening:
+                action_masks, infos = now.masks, list(infos) if gymnasium and watching else infos
                 callback.update_locals(locals())
                 if not actor.on_step(callback):
                     return False
@@ -197,14 +184,17 @@ class Collector(OnPolicyAlgorithm):
             if cost_keys:
                 costs[n_steps] = self._read_costs(infos, cost_keys, n_steps)
             if aligner is None:
-                self._update_info_buffer(infos, dones)
+                if gymnasium:
+                    self._update_info_buffer(*ended_only(infos, dones))
+                else:
+                    self._update_info_buffer(infos, dones)
                 if search and not search.done:
                     search.observe(now.observations, actions, rewards, new_obs, dones)
             # An episode that only ran out of time is credited with the value of where it stopped.
             if (ended := dones.nonzero()[0].tolist()) and (finals := _final_observations(infos, ended)):
                 envs, terminal_obs = list(finals), self._final_tensors(finals, n_steps)
                 terminal_value = actor.values(terminal_obs, [False] * len(envs), lstm_states, envs).flatten()
-                rewards = np.asarray(rewards, np.result_type(np.asarray(rewards), np.float32))
+                rewards = np.asarray(rewards, np.result_type(np.asarray(rewards), np.float32))  # Integers would round.
                 truncations.update({(n_steps, idx): (rewards[idx], last) for idx, last in finals.items()})
                 rewards[envs] += (self.gamma * terminal_value.cpu().double().numpy()).astype(rewards.dtype)
             idx, done = env.num_envs - 1, dones[-1]  # Where SB3's loop over the environments leaves them.
@@ -228,8 +218,8 @@ class Collector(OnPolicyAlgorithm):
         callback.on_rollout_end()
         return True
 
-    def _take_step(self, env: VecEnv, to_env: Callable[..., Any], masked: bool, actor: PolicyActor, time: int) -> Step:
-        """Ask the policy, and step the environments."""
+    def _take_step(self, env: VecEnv, actor: PolicyActor, to_env: Callable[..., Any], masked: bool, time: int) -> Any:
+        """Ask the policy, and step the environments. Returns a ``Step``'s fields, since a plain tuple is quicker."""
         search = self._radius_search
         searching = search is not None and not search.done
         if search and searching:
@@ -242,19 +232,19 @@ class Collector(OnPolicyAlgorithm):
         if log_probs is not None:
             self._require_finite("log-probability from the policy", log_probs.cpu().numpy(), time)
         clipped = to_env(actions)
-        return Step(now, tensors, actions, values, log_probs, lstm_states, clipped, *env.step(clipped))
+        return now, tensors, actions, values, log_probs, lstm_states, clipped, env.step(clipped)
 
-    def _feed(self, aligner: Aligner, env: GymnasiumVecEnv, take_step: Callable[..., Step], actor: PolicyActor) -> None:
-        """Step environments that lag. Some run ahead of the rollout's rows, and ``_last_obs`` stays with them."""
-        idle, step = env.resetting, take_step(actor, aligner.time)
-        self._require_finite("reward", step.rewards, aligner.time)
-        self._require_finite("observation", step.new_obs, aligner.time + 1)
-        self._update_info_buffer(step.infos, step.dones)
+    def _feed(self, aligner: Aligner, env: GymnasiumVecEnv, step: Step) -> None:
+        """Take in a step of environments that lag. Some run ahead of the rows, and ``_last_obs`` stays with them."""
+        (new_obs, rewards, dones, infos), idle = step.outcome, aligner.resetting
+        self._require_finite("reward", rewards, aligner.time)
+        self._require_finite("observation", new_obs, aligner.time + 1)
+        self._update_info_buffer(*ended_only(infos, dones))
         if (search := self._radius_search) and not search.done and not idle.all():
-            seen = step.now.observations, step.actions, step.rewards, step.new_obs, step.dones | env.resetting
+            seen = step.now.observations, step.actions, rewards, new_obs, dones | env.resetting
             search.observe(*(map_observations(lambda array: array[~idle], each) for each in seen))
         aligner.add(step, env.resetting)
-        self._last_obs, self._last_episode_starts = step.new_obs, step.dones
+        self._last_obs, self._last_episode_starts = new_obs, dones
         if step.lstm_states is not None:
             self._last_lstm_states = step.lstm_states
 
@@ -296,6 +286,12 @@ class Collector(OnPolicyAlgorithm):
             # VecNormalize has spread the value to every environment: name the one that it came from.
             require_finite(name, wrapper.old_obs if name == "observation" else wrapper.old_reward, step)
         require_finite(name, values, step, env)
+
+
+def _shown(step: Step, row: int, actor: PolicyActor, to_env: Callable[..., Any]) -> Step:
+    """A row from the aligner, with all that a callback may look at."""
+    actor.note(row, step.values, step.log_probs)
+    return step._replace(obs_tensor=actor.tensors(step.now.observations), clipped_actions=to_env(step.actions))
 
 
 def _final_observations(infos: Any, ended: list[int]) -> dict[int, Any]:

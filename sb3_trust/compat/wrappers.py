@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from stable_baselines3.common.vec_env import VecCheckNan, VecEnvWrapper, VecTransposeImage
+from stable_baselines3.common.vec_env import VecEnvWrapper, VecTransposeImage
 
 from sb3_trust.compat.stock import is_stock
 
@@ -16,7 +16,7 @@ def _wrappers(env: Any) -> Iterator[Any]:
 
 def passes_actions_on(env: Any) -> bool:
     """Whether no wrapper looks at the actions."""
-    return all(is_stock(each, "step", "step_async") and not isinstance(each, VecCheckNan) for each in _wrappers(env))
+    return all(is_stock(each, "step", "step_async") for each in _wrappers(env))
 
 
 def transposed_images(env: Any) -> list[str | None]:

@@ -74,6 +74,14 @@ class BatchedInfos(Infos):
         return np.where(self._info.get(f"_{key}", True), values, math.nan)
 
 
+def ended_only(infos: Any, dones: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The infos and dones that SB3's statistics of episodes need. A list that a wrapper made is left whole."""
+    if not isinstance(infos, Infos):
+        return infos, dones
+    ended = dones.nonzero()[0]
+    return [infos[env] for env in ended.tolist()], dones[ended]
+
+
 def numbers(infos: Sequence[dict[str, Any]], key: str) -> np.ndarray:
     """``info[key]`` of each environment. It is NaN where it is missing, or is not one number."""
     if not isinstance(infos, Infos):

@@ -60,7 +60,9 @@ class Tower:
             x += bias
             apply(x, x)
         weight, bias = self._arrays[-1]
-        return x, x.dot(weight) + bias
+        outputs = x.dot(weight)
+        outputs += bias
+        return x, outputs
 
     def forward(self, x: th.Tensor) -> list[th.Tensor]:
         """The trace: the input of every layer, and then the outputs."""
