@@ -107,8 +107,8 @@ class Gaussian(Family):
         return th.cat([th.exp(-2 * log_std), th.full_like(log_std, 2)], dim=1).mul
 
     def log_units(self, outputs: th.Tensor) -> th.Tensor:
-        """A mean is measured in units of two standard deviations."""
-        return outputs.chunk(2, dim=1)[1] + math.log(2)
+        """A mean is measured in standard deviations."""
+        return outputs.chunk(2, dim=1)[1]
 
 
 class _Logits(Family):

@@ -13,6 +13,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack, VecMonitor, VecNormalize
 
 from sb3_trust import TRPO, EvalCallback, GymnasiumVecEnv, evaluate_policy
+from sb3_trust.rollout.buffers import read
 from sb3_trust.vector.infos import BatchedInfos
 from tests.hybrid.support import SPACES, StrictMasked
 from tests.support import OBSERVATIONS, VECTOR, Each, Toy, collect, log, make, same, shake, weights
@@ -147,6 +148,16 @@ def test_every_sample_of_a_native_environment_is_a_real_transition():
         ends += known.truncated.sum()
     assert ends > 8
     assert all(episode["r"] == episode["l"] <= 12 for episode in model.ep_info_buffer)
+
+
+def test_a_replay_goes_on_across_the_steps_that_were_left_out():
+    """With a critic that does not change, each rollout's TD errors are the same in a later replay."""
+    model, errors = make(env=vector("lagging"), n_steps=25, n_critic_rollouts=4), []
+    for _ in range(4):
+        replay = model.learn(1, reset_num_timesteps=False)._replay
+        values = replay.rollout(read(model.rollout_buffer, model.device), 1).observations.sum(1)
+        errors.append(replay.errors("reward", values, 0.9))
+    np.testing.assert_allclose(errors[-1], np.concatenate([each[-25:] for each in errors]), atol=1e-6)
 
 
 def test_infos_are_made_only_where_episodes_end(monkeypatch):
