@@ -25,12 +25,9 @@ class MaskChecker:
         self._nested = isinstance(space, NESTED)
 
     def read(self, env: VecEnv, where: str) -> np.ndarray:
-        """An environment that is about to reset ignores its action, so its mask may be anything."""
-        inner = innermost(env)
-        ignored = inner.resetting if isinstance(inner, GymnasiumVecEnv) else None
-        return self(env.env_method("action_masks"), where, env.num_envs, ignored)
+        return self(env.env_method("action_masks"), where, env.num_envs, env)
 
-    def __call__(self, masks: Any, where: str, count: int | None = None, ignored: Any = None) -> np.ndarray:
+    def __call__(self, masks: Any, where: str, count: int | None = None, source: VecEnv | None = None) -> np.ndarray:
         try:
             masks = np.array(self._joined(masks) if self._nested else masks, dtype=bool)
         except (ValueError, TypeError, IndexError) as error:
@@ -43,8 +40,8 @@ class MaskChecker:
         masks = masks.reshape(-1, self._width)
         legal = np.logical_or.reduceat(masks, self._starts, axis=1)
         if np.count_nonzero(legal) < legal.size:
-            if ignored is not None:
-                masks[ignored] = True
+            if isinstance(inner := innermost(source), GymnasiumVecEnv):
+                masks[inner.resetting] = True  # These ignore their actions, so their masks may be anything.
                 return self(masks, where, count)
             env, dimension = np.argwhere(~legal)[0]
             path = next(part.path for part in self._parts if dimension < part.columns.stop)

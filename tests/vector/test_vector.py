@@ -175,7 +175,7 @@ def test_training_evaluating_and_loading(cls, tmp_path):
     assert callback.last_mean_reward > 100
     model.save(tmp_path / "model")
     loaded = cls.load(tmp_path / "model", gym.make_vec("CartPole-v1", 8)).learn(1)
-    assert loaded.num_timesteps == 1024
+    assert loaded.num_timesteps == 8 * loaded.n_steps > 8 * model.n_steps
     rewards, lengths = evaluate_policy(loaded, gym.make_vec("CartPole-v1", 3), 3, return_episode_rewards=True)
     assert rewards == lengths
 
