@@ -156,7 +156,7 @@ def test_a_replay_goes_on_across_the_steps_that_were_left_out():
     for _ in range(4):
         replay = model.learn(1, reset_num_timesteps=False)._replay
         values = replay.rollout(read(model.rollout_buffer, model.device), 1).observations.sum(1)
-        errors.append(replay.errors("reward", values, 0.9))
+        errors.append(replay.errors(replay.rewards["reward"], values, 0.9))
     np.testing.assert_allclose(errors[-1], np.concatenate([each[-25:] for each in errors]), atol=1e-6)
 
 
