@@ -184,7 +184,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     def _action_range(self) -> ActionRange | None:
         """If the initial noise is ours to choose."""
         ours = self._preset.fitted_exploration and "log_std_init" not in self.policy_kwargs
-        fits = isinstance(self.action_space, spaces.Box) and building.is_stock_built(self.policy)
+        fits = isinstance(self.policy.action_space, spaces.Box) and building.is_stock_built(self.policy)
         return ActionRange(self.policy) if ours and fits else None
 
     # Learning

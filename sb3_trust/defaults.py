@@ -41,6 +41,8 @@ class Preset(NamedTuple):
 
 ROLLOUT = 512
 """The samples in a rollout. Small, frequent updates pay, since the last few rollouts are used again."""
+MANY_ENVS = 64
+"""From this many environments on, new samples are taken to be cheaper than going over old ones again."""
 CRITIC_EPOCHS = 6
 ACTOR_RATE = 0.4
 """On a replay, AdaptiveKLPPO's actor takes this share of the default learning rate, which suits the critic."""
@@ -73,7 +75,8 @@ def _our_radius(samples: int, updates: int) -> float:
 def _our_arguments(task: Task) -> dict[str, Any]:
     # Replaying images costs too many passes through a CNN, and an LSTM's old states no longer suit its weights.
     can_replay = not (task.has_images or task.is_recurrent or task.given.get("clip_range_vf"))
-    replays = can_replay and task.given["n_critic_rollouts"] != 0
+    many, asked = task.n_envs >= MANY_ENVS, task.given["n_critic_rollouts"]
+    replays = can_replay and not many if asked is None else bool(asked) and not task.is_recurrent
     n_steps = max(ROLLOUT // task.n_envs, 16) if replays else max(2 * ROLLOUT // task.n_envs, 32)
     size = (task.given["n_steps"] or n_steps) * task.n_envs
     fisher_samples = (
@@ -83,15 +86,15 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "learning_rate": 5e-4 if task.has_images else 2.5e-3,
         "n_steps": n_steps,
         # A quarter of a small rollout. A large one gets both more and larger minibatches.
-        "batch_size": max(min(size // 4, round(math.sqrt(size * ROLLOUT) / 4)), 16),
+        "batch_size": max(min(size // 4, round(math.sqrt(size * ROLLOUT) / (4 if replays else 2))), 16),
         "standardize": True,
         "n_critic_rollouts": 8 if replays else 0,
         "n_actor_rollouts": 4,
         "max_kl_factor": 3.0,
-        "cg_max_steps": 6 if task.has_images else 8,
+        "cg_max_steps": 8 if replays else 6,
         "cg_damping": 0.06 * _action_count(task.action_space),  # The Fisher matrix is a sum over the choices.
         "sub_sampling_factor": math.ceil(size / max(fisher_samples, 0 if task.has_images else min(size // 4, 2048))),
-        "n_critic_updates": 3 if task.has_images else CRITIC_EPOCHS,
+        "n_critic_updates": CRITIC_EPOCHS if replays else 3 if task.has_images or many else 4,
         "momentum": 0.0,
         "n_epochs": 4 if task.has_images else 3 if replays else 6,
         "max_ratio": 1.5 if task.given.get("clip_range") is None else math.inf,

@@ -49,8 +49,9 @@ class Replay:
         steps = len(self.arrays["dones"])
         step_bytes = sum(array[0].nbytes for array in (*leaves(self.observations), *self.arrays.values()))
         kept = min(rollouts * steps, MAX_BYTES // step_bytes) - steps
-        if earlier is None or kept <= 0 or not self._follows(earlier):
+        if earlier is None or kept <= 0 or not earlier.notes or earlier.rewards.keys() != self.rewards.keys():
             return self
+        earlier = earlier._cut_before(self)
         dropped = int(earlier.arrays["truncated"][:-kept].sum())
 
         def joined(name: str, part: slice) -> Any:
@@ -66,14 +67,21 @@ class Replay:
             notes={name: note[-kept:] for name, note in earlier.notes.items()},
         )
 
-    def _follows(self, earlier: "Replay") -> bool:
-        """False after a reset, or a rollout that no update saw."""
-        pairs = zip(leaves(earlier.next_observations), leaves(self.observations), strict=True)
-        return (
-            earlier.rewards.keys() == self.rewards.keys()
-            and bool(earlier.notes)
-            and all(np.array_equal(last, now[0]) for last, now in pairs)
+    def _cut_before(self, later: "Replay") -> "Replay":
+        """An episode that ``later`` does not go on from counts as truncated: its environment took steps in between."""
+        pairs = zip(leaves(self.next_observations), leaves(later.observations), strict=True)
+        moved = np.any([(last != now[0]).reshape(len(last), -1).any(1) for last, now in pairs], axis=0)
+        dones, truncated = self.arrays["dones"].copy(), self.arrays["truncated"].copy()
+        if not (cut := moved & ~dones[-1]).any():
+            return self
+        places = np.concatenate([np.flatnonzero(truncated), truncated[:-1].size + np.flatnonzero(cut)])
+        dones[-1, cut] = truncated[-1, cut] = True
+        finals = _zipped(
+            lambda old, last: np.concatenate([old, last[cut]])[places.argsort()],
+            self.final_observations,
+            self.next_observations,
         )
+        return replace(self, arrays=self.arrays | {"dones": dones, "truncated": truncated}, final_observations=finals)
 
     def rollout(self, newest: Rollout, actor_rollouts: int) -> Rollout:
         """A row for each step and environment. After them come the observations that only need a value.

@@ -108,7 +108,7 @@ class GaussianReserve:
         self._half = (high / 2 - low / 2).clamp(min=1e-12)
 
     def _parts(self, point: Point) -> tuple[th.Tensor, th.Tensor]:
-        mean, log_std = point.outputs.chunk(2, dim=1)
+        mean, log_std = point.outputs[:, -2 * len(self._low) :].chunk(2, dim=1)
         return (mean - mean.clamp(self._low, self._high)) / self._half, log_std - self._log_std
 
     def values(self, point: Point) -> th.Tensor:
@@ -117,7 +117,8 @@ class GaussianReserve:
 
     def gradient(self, point: Point, weight: float, into: Parts) -> th.Tensor:
         outside, widening = self._parts(point)
-        return th.cat([-0.3 * outside / self._half, -self._pull * th.expm1(2 * widening)], dim=1)
+        logits = outside.new_zeros(len(outside), point.outputs.shape[1] - 2 * len(self._low))
+        return th.cat([logits, -0.3 * outside / self._half, -self._pull * th.expm1(2 * widening)], dim=1)
 
 
 class Samples(NamedTuple):

@@ -11,7 +11,6 @@ import torch as th
 from torch.nn.functional import pad
 
 from sb3_trust.compat.switches import training_mode
-from sb3_trust.networks.families import Gaussian
 from sb3_trust.networks.network import Findings
 from sb3_trust.networks.parameters import Checkpoint, state_tensors
 from sb3_trust.rollout.data import Rollout
@@ -73,9 +72,9 @@ def standardize(
         while step := inputs.shrinking(network.actor_parameters):
             if region.limit(Checkpoint(step), step, max(max_kl, region.position.kl)).fraction < 1:
                 break
-    if is_policys and isinstance(network.family, Gaussian):  # Its mean is measured in standard deviations.
-        log_std = world.mean(th.cat([point.outputs.chunk(2, dim=1)[1] for point in points]).mean(0))
-        heads += head_scales(getattr(policy, "action_net", None), log_std.exp().float())
+    log_units = network.family.log_units(th.cat([point.outputs for point in points])) if is_policys else None
+    if log_units is not None:
+        heads += head_scales(getattr(policy, "action_net", None), world.mean(log_units.mean(0)).exp().float())
     critic = critic._replace(coordinates=Coordinates([*inputs.scales, *heads]), unit=unit, rescaled=moved)
     return critic, statistics | {"inputs": inputs.state(), "returns": returns}
 

@@ -1,6 +1,5 @@
 """A frozen policy that the trained one should stay near."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -8,7 +7,9 @@ import torch as th
 from gymnasium import spaces
 
 from sb3_trust.arguments import ArgumentError
+from sb3_trust.compat.copies import inference_copy
 from sb3_trust.compat.kinds import kind_of
+from sb3_trust.hybrid.layout import layout_of
 from sb3_trust.networks.calls import PolicyCalls
 from sb3_trust.networks.custom import family_of
 from sb3_trust.rollout.buffers import episode_starts
@@ -30,17 +31,11 @@ def frozen_copy(policy: Any, observation_space: spaces.Space, action_space: spac
         raise ArgumentError(
             f"`reference_policy` must be an actor-critic policy, its model or its zip, not {type(policy).__name__}."
         )
-    for name, own in (("observation_space", observation_space), ("action_space", action_space)):
-        if getattr(policy, name) != own:
-            raise ArgumentError(f"`reference_policy` has the {name} {getattr(policy, name)}, but the model has {own}.")
-    volatile = [
-        x for x in vars(policy.action_dist).values() if isinstance(x, th.Tensor | th.distributions.Distribution)
-    ]
-    lists = [x for name, x in vars(policy.action_dist).items() if name.startswith("distribution")]
-    frozen = copy.deepcopy(policy, {id(x): None for x in (policy.optimizer, *volatile, *lists)})
-    frozen.set_training_mode(False)
-    frozen.zero_grad()
-    return frozen.requires_grad_(False).cpu()
+    theirs = policy.observation_space, layout_of(policy).space
+    for name, own, its in zip(("observation", "action"), (observation_space, action_space), theirs, strict=True):
+        if its != own:
+            raise ArgumentError(f"`reference_policy` has the {name}_space {its}, but the model has {own}.")
+    return inference_copy(policy)
 
 
 def reference_outputs(reference: Any, region: TrustRegion, buffer: Any, states: Any) -> tuple[th.Tensor, Any]:

@@ -11,7 +11,8 @@ from torch.nn.functional import pad
 from sb3_trust.compat.untrained import has_only_its_actor_trained
 from sb3_trust.defaults import Preset, fading, preset
 from sb3_trust.distributed.world import World
-from sb3_trust.networks.families import Gaussian
+from sb3_trust.hybrid.layout import layout_of
+from sb3_trust.networks.families import Gaussian, Hybrid
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings
 from sb3_trust.rollout import buffers
@@ -167,11 +168,13 @@ class Update:
 
     def _reserve(self) -> dict[str, tuple[float, Term]]:
         policy, family = self.model.policy, self.region.network.family
-        if type(family) is not Gaussian or self.model.use_sde or not hasattr(policy, "log_std") or family.squashed:
+        plain = type(family) is Hybrid or (type(family) is Gaussian and not family.squashed)
+        if not plain or self.model.use_sde or not hasattr(policy, "log_std"):
             return {}
-        space, now = self.model.action_space, self.region.old.outputs(self.region.chunks[0])[0].chunk(2)[1]
+        own = slice(-layout_of(policy).n_continuous, None)  # In a hybrid policy, the Gaussian comes last.
+        space, now = policy.action_space, self.region.old.outputs(self.region.chunks[0])[0, own]
         first = self.statistics.setdefault("first log_std", self.world.mean(now.clone()).cpu().numpy())
-        log_std, low, high = (th.as_tensor(x.ravel()).to(now) for x in (first, space.low, space.high))
+        log_std, low, high = (th.as_tensor(x.ravel()[own]).to(now) for x in (first, space.low, space.high))
         pull = self.preset.noise_pull * fading(self.n_rollouts) / math.sqrt(len(now))
         return {"reserve": (1.0, GaussianReserve(log_std, pull, low, high))}
 
