@@ -28,11 +28,14 @@ from sb3_trust.defaults import is_small
 from sb3_trust.distributed.world import World
 from sb3_trust.finite import all_finite, require_finite
 from sb3_trust.networks.mlp.view import recognize
-from sb3_trust.rollout.buffers import Collected
+from sb3_trust.rollout.buffers import Collected, compute_advantages
 from sb3_trust.rollout.data import leaves, map_observations
 from sb3_trust.scaling.exploration import RadiusSearch
 from sb3_trust.vector.adapter import GymnasiumVecEnv, as_vec_env, innermost
 from sb3_trust.vector.infos import ended_only, numbers
+
+_RECHECK = 16
+"""The rollouts between comparisons of the fast path with the policy's own output."""
 
 
 class Collector(OnPolicyAlgorithm):
@@ -73,8 +76,9 @@ class Collector(OnPolicyAlgorithm):
         runner = self._current_runner() if runs_stock_code(self.policy) else None
         if runner is None and self.fast_path and (mlp := recognize(self.policy)):
             runner = MlpRunner(mlp)
-        agrees = runner is not None and runner.mlp.agrees(map_observations(lambda array: array[:1], observations))
-        self._runner = runner if agrees else None
+        if runner is not None and next(runner.uses) % _RECHECK == 0:
+            runner = runner if runner.mlp.agrees(map_observations(lambda array: array[:1], observations)) else None
+        self._runner = runner
         return self._runner
 
     def _usable_runner(self, observations: Callable[[], Any]) -> MlpRunner | None:
@@ -210,7 +214,7 @@ class Collector(OnPolicyAlgorithm):
         with one_thread(is_small(self.policy)):
             actor.finish(rollout_buffer)
             values = actor.values(actor.tensors(new_obs), dones, lstm_states)
-        rollout_buffer.compute_returns_and_advantage(last_values=values, dones=dones)
+        compute_advantages(rollout_buffer, values, dones)
         self._collected = Collected.of(
             rollout_buffer, new_obs, dones, truncations, dict(zip(cost_keys, costs.T, strict=True))
         )

@@ -1,5 +1,6 @@
 """The fast path's side of collection and of ``predict``."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,7 +19,7 @@ _NOISE_BLOCK = 1 << 14
 
 class MlpRunner:
     def __init__(self, mlp: Mlp) -> None:
-        self.mlp = mlp
+        self.mlp, self.uses = mlp, itertools.count()
         self._features, self._step, self._act = mlp.features, mlp.actor.step, mlp.head.act
         self._shape, self._width = mlp.policy.action_space.shape, mlp.policy.action_net.out_features
         self._to_env = env_actions(mlp.policy)

@@ -9,6 +9,7 @@ from sb3_trust.compat.stock import is_stock
 from sb3_trust.finite import require_finite
 from sb3_trust.rollout.data import Rollout, map_observations
 from sb3_trust.rollout.sequences import Sequences
+from sb3_trust.rollout.sums import discounted_sums
 
 _COLUMNS = ("advantages", "returns", "values")
 _FIELDS = ("observations", "actions", "action_masks", *_COLUMNS)
@@ -66,6 +67,17 @@ def by_step(buffer: Any, array: np.ndarray) -> np.ndarray:
     if not buffer.generator_ready:
         return array
     return array.reshape(buffer.n_envs, buffer.buffer_size, *array.shape[1:]).swapaxes(0, 1)
+
+
+def compute_advantages(buffer: Any, last_values: th.Tensor, dones: np.ndarray) -> None:
+    """The buffer's own GAE. SB3's loop over the steps takes a tenth of a run, so its sum is taken on whole arrays."""
+    if not is_stock(buffer, "compute_returns_and_advantage") or buffer.generator_ready or buffer.n_envs > 64:
+        return buffer.compute_returns_and_advantage(last_values=last_values, dones=dones)
+    discounts = buffer.gamma * (1 - np.vstack([buffer.episode_starts[1:], dones]).astype(np.float64))
+    following = np.vstack([buffer.values[1:], last_values.cpu().numpy().ravel()])
+    errors = buffer.rewards + discounts * following - buffer.values
+    buffer.advantages[:] = discounted_sums(errors, buffer.gae_lambda * discounts)
+    buffer.returns = buffer.advantages + buffer.values
 
 
 def as_rows(array: np.ndarray) -> np.ndarray:

@@ -8,7 +8,7 @@ import numpy as np
 import torch as th
 
 from sb3_trust.distributed.world import World
-from sb3_trust.rollout.replay import episode_sums
+from sb3_trust.rollout.sums import episode_sums
 from sb3_trust.step.constraints import Constraint
 
 WINDOW_SAMPLES = 3072

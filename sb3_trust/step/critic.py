@@ -11,7 +11,8 @@ from sb3_trust.distributed.world import World
 from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Parts
 from sb3_trust.rollout.data import Batch, Rollout, leaves
-from sb3_trust.rollout.replay import Replay, discounted_sums
+from sb3_trust.rollout.replay import Replay
+from sb3_trust.rollout.sums import discounted_sums
 from sb3_trust.scaling.coordinates import Coordinates
 from sb3_trust.scaling.layers import is_head
 from sb3_trust.step.descent import descend

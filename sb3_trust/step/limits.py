@@ -12,7 +12,7 @@ from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.mlp.view import recognize
 from sb3_trust.networks.network import Findings, Network
 from sb3_trust.rollout.data import Batch, Rollout
-from sb3_trust.rollout.replay import discounted_sums
+from sb3_trust.rollout.sums import discounted_sums
 from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.step import prepare
 from sb3_trust.step.constraints import Constraint, Constraints

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 
 from sb3_trust.distributed.world import World
-from sb3_trust.rollout.replay import episode_sums
+from sb3_trust.rollout.sums import episode_sums
 
 BLOCK_SAMPLES = 4096
 BLOCK_EPISODES = 4

@@ -118,7 +118,10 @@ class Update:
         region, columns = self.region, self.region.rollout.columns
         with prepare.confined_critic(region):
             if self.replays:
-                columns["advantages"], values, loss = self.estimate(self.critic, epochs)
+                # Equal rewards leave little to learn but the values' level.
+                columns["advantages"], values, loss = self.estimate(
+                    self.critic, epochs if self.rewards.patience else min(epochs, 1)
+                )
                 columns["returns"] = columns["advantages"] + values
                 buffers.write(self.model.rollout_buffer, *map(region.rollout.newest, ("advantages", "returns")))
             else:

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sb3_trust import NPG
 from sb3_trust.rollout import replay
-from sb3_trust.rollout.replay import discounted_sums
+from sb3_trust.rollout.sums import discounted_sums
 from tests.support import OBSERVATIONS, Each, Reference, collect, log, make, measured_update, shake
 
 
