@@ -25,12 +25,8 @@ def descend(
     coordinates: Coordinates,
     max_grad_norm: float,
     world: World,
-    rate: float = 1.0,
 ) -> None:
-    """Step ``parameters``, and no others, down the sum of ``losses``.
-
-    The optimizer sees standard coordinates, and its learning rate is multiplied by ``rate``.
-    """
+    """Step ``parameters``, and no others, down the sum of ``losses``. The optimizer sees standard coordinates."""
     if not parameters:
         return
     optimizer, gradient = network.policy.optimizer, vector(parameters, parameters[0].device)
@@ -46,9 +42,7 @@ def descend(
             part if part.dtype == parameter.dtype and parameter.is_contiguous() else th.empty_like(parameter)
         )
     grads: list[Any] = [(parameter, parameter.grad, part) for parameter, part in gradient.parts.items()]
-    step, rates = stepper(optimizer, parameters), [group["lr"] for group in optimizer.param_groups]
-    for group in optimizer.param_groups:
-        group["lr"] = rate * group["lr"]
+    step = stepper(optimizer, parameters)
     for minibatch in minibatches:
         gradient.flat.zero_()
         scale = 1 / sum(len(batch.rows) for batch in minibatch if not batch.earlier)
@@ -67,8 +61,6 @@ def descend(
         to_standard()
         step()
         to_raw()
-    for group, own in zip(optimizer.param_groups, rates, strict=True):
-        group["lr"] = own
     optimizer.zero_grad()
     if not math.isfinite(th.stack([value.sum().abs().float() for value in parameters]).sum()):
         raise ValueError("The optimizer made the weights non-finite, so the update was undone. Lower learning_rate.")
