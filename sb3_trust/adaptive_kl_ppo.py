@@ -120,11 +120,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
 
             # Descend, for some epochs of minibatches.
             origin, coordinates = Checkpoint([*actor, *critic]), update.critic.coordinates
-            rate = defaults.ACTOR_RATE if update.replays and "learning_rate" in self._chosen else 1.0
             minibatches = region.rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
-            descend(
-                network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world, rate
-            )
+            descend(network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world)
 
             # Measure: shorten a step that went too far, and set β for the next rollout.
             move = self._limit(region, origin, max_kl, ceilings(constraints))

@@ -23,8 +23,8 @@ class Task(NamedTuple):
 class Preset(NamedTuple):
     arguments: Callable[[Task], dict[str, Any]]
     """Values for the arguments left at None. Each class takes those that it has."""
-    radius: Callable[[int, int], float]
-    """``target_kl``, for rollouts of this many samples, after this many updates of the run."""
+    radius: Callable[[int, int, bool], float]
+    """``target_kl``, for rollouts of this many samples, after this many updates, if the actor takes minibatch steps."""
     horizon: Callable[[float | None], dict[str, float]] | None
     """``gamma`` and ``gae_lambda``, given the mean length of an episode, or None where there was no replay."""
     noise_pull: float
@@ -44,8 +44,6 @@ ROLLOUT = 512
 MANY_ENVS = 64
 """From this many environments on, new samples are taken to be cheaper than going over old ones again."""
 CRITIC_EPOCHS = 6
-ACTOR_RATE = 0.4
-"""On a replay, AdaptiveKLPPO's actor takes this share of the default learning rate, which suits the critic."""
 
 
 def _action_count(space: spaces.Space) -> int:
@@ -67,9 +65,12 @@ def fading(updates: int) -> float:
     return 1 / min(1 + updates / 400, 10)
 
 
-def _our_radius(samples: int, updates: int) -> float:
-    """A larger rollout gives a surer direction, and a policy that has come far needs finer steps."""
-    return 0.015 * min(max(math.sqrt(samples / ROLLOUT), 1), 3) * fading(updates)
+def _our_radius(samples: int, updates: int, minibatches: bool) -> float:
+    """A larger rollout gives a surer direction, and a policy that has come far needs finer steps.
+
+    Minibatch steps spend part of their KL on noise, and get twice as much.
+    """
+    return (0.03 if minibatches else 0.015) * min(max(math.sqrt(samples / ROLLOUT), 1), 3) * fading(updates)
 
 
 def _our_arguments(task: Task) -> dict[str, Any]:
@@ -134,7 +135,7 @@ OURS = Preset(
 )
 TEXTBOOK = Preset(
     _textbook_arguments,
-    radius=lambda samples, updates: 0.01,
+    radius=lambda samples, updates, minibatches: 0.01,
     horizon=None,
     noise_pull=0.0,
     own_critic=False,

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from sb3_trust.rollout.buffers import Collected, as_rows, by_step
 from sb3_trust.rollout.data import Rollout, leaves, map_observations
-from sb3_trust.rollout.sums import discounted_sums
+from sb3_trust.rollout.sums import discounted_sums, standardized
 
 MAX_BYTES = 64 << 20
 """Older steps are dropped once their observations and masks pass this size. The newest rollout is always kept."""
@@ -109,11 +109,22 @@ class Replay:
         return self.notes[name]
 
     def outwardness(self, rollout: Rollout) -> np.ndarray:
-        """Advantages for leaving the usual observations behind: the coming rise in the distance from their mean."""
-        table = np.hstack([array.reshape(len(array), -1) for array in leaves(rollout.observations)]).astype(np.float64)
-        distances = np.linalg.norm((table - table.mean(0)) / np.maximum(table.std(0), 1e-12), axis=1)
-        rises = self.errors(0.0, distances, 1.0)
-        return discounted_sums(rises, 0.9 * ~self.arrays["dones"])
+        """Advantages for leaving the usual observations behind: the coming rise in the distance from their mean.
+
+        They are 0 unless the actions clearly change the observations.
+        """
+        table = np.hstack([array.reshape(len(array), -1) for array in leaves(rollout.observations)])
+        table, goes_on = standardized(table), ~self.arrays["dones"]
+        rows, envs = np.flatnonzero(goes_on[:-1]), goes_on.shape[1]
+        if len(rows) < 2:
+            return np.zeros(goes_on.shape)
+        actions, changes = (
+            standardized(as_rows(self.arrays["actions"])[rows]),
+            standardized(table[rows + envs] - table[rows]),
+        )
+        if np.abs(actions.T @ changes).max() < 5 * len(rows) ** 0.5:
+            return np.zeros(goes_on.shape)
+        return discounted_sums(self.errors(0.0, np.linalg.norm(table, axis=1), 1.0), 0.9 * goes_on)
 
     def errors(self, rewards: Any, values: np.ndarray, gamma: float) -> np.ndarray:
         """r + γ·V(next) − V at each step, given a value for each of the rollout's observations."""

@@ -28,3 +28,9 @@ def episode_sums(values: np.ndarray, dones: np.ndarray, running: Any) -> tuple[n
     before = np.where(np.diff(envs, prepend=-1) == 0, np.roll(at_ends, 1, axis=1), 0)
     np.add.at(spent.T, envs, (at_ends - before).T)
     return at_ends - before, totals[:, -1] - spent
+
+
+def standardized(values: np.ndarray) -> np.ndarray:
+    """Each column with a mean of 0, and a spread of 1 unless it is constant."""
+    values = values - values.mean(0, dtype=np.float64)
+    return values / np.maximum(values.std(0), 1e-300)

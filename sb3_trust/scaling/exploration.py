@@ -8,6 +8,7 @@ import torch as th
 
 from sb3_trust.compat.untrained import is_orthogonal, is_untrained
 from sb3_trust.rollout.data import leaves
+from sb3_trust.rollout.sums import standardized
 from sb3_trust.scaling.layers import is_head
 
 MAX_NOISE = 0.9
@@ -170,7 +171,7 @@ def _residuals(responses: np.ndarray, states: np.ndarray, actions: np.ndarray) -
     columns = [states, actions, np.square(states), np.square(actions)]
     if states.shape[1] * actions.shape[1] <= 16:
         columns.append((states[:, :, None] * actions[:, None]).reshape(len(states), -1))
-    inputs, responses = _standard(np.hstack(columns)), _standard(responses)
+    inputs, responses = standardized(np.hstack(columns)), standardized(responses)
     return responses - inputs @ np.linalg.lstsq(inputs, responses, rcond=1e-8)[0]
 
 
@@ -184,14 +185,10 @@ def _has_effect(actions: np.ndarray, responses: np.ndarray, states: np.ndarray) 
     unexplained = _residuals(responses, states, actions[:, :0]).round(2)
     columns = [actions, np.abs(actions)]
     if states.shape[1] * actions.shape[1] <= 16:
-        columns.append((_standard(states)[:, :, None] * _standard(actions)[:, None]).reshape(len(states), -1))
-    first, second = (_standard(_ranks(x)) for x in (np.hstack(columns), unexplained))
+        columns.append((standardized(states)[:, :, None] * standardized(actions)[:, None]).reshape(len(states), -1))
+    first, second = (standardized(_ranks(x)) for x in (np.hstack(columns), unexplained))
     return bool(np.abs(first.T @ second).max() > 5 * math.sqrt(len(states)))
 
 
 def _ranks(values: np.ndarray) -> np.ndarray:
     return np.stack([np.sort(column).searchsorted(column) for column in values.T], axis=1)
-
-
-def _standard(values: np.ndarray) -> np.ndarray:
-    return (values - values.mean(0)) / np.maximum(values.std(0), 1e-300)

@@ -163,7 +163,7 @@ class Update:
             "surrogate": (1.0, Surrogate(columns["advantages"])),
             "entropy": (ent_coef, entropy_term(region.network.calls, ent_coef)),
         }
-        if self.replays and self.preset.noise_pull and normalize and not self._silence():
+        if self.replays and self.preset.noise_pull and normalize and self.rewards.patience and not self.tried_noise:
             terms |= self._reserve()
         for name, function in (model.objective_terms or {}).items():
             terms[f"term_{name}"] = 1.0, users_term(name, function, region.network.calls, region.old)
@@ -210,7 +210,7 @@ class Update:
         """Take no step, and say why. ``reason`` serves if there was a gradient and a radius."""
         self.region.stay()
         if not has_gradient:
-            reason = self._silence() or "zero gradient"
+            reason = self._silence() or ("no reward signal" if self._is_stuck() else "zero gradient")
         self.log["no_step_reason"] = reason if self.region.radius or not has_gradient else "zero radius"
 
     def report(self, constraints: Constraints) -> None:

@@ -9,7 +9,7 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_trust import TRPO
 from sb3_trust.defaults import suits_gpu
-from tests.support import Toy, extractor, log, make, measured_update, same, weights
+from tests.support import Each, Toy, extractor, log, make, measured_update, same, weights
 
 
 @pytest.mark.parametrize("kwargs", [{"textbook": True}, {"policy_kwargs": {"log_std_init": 0.0}}])
@@ -28,17 +28,27 @@ def loaded(model, tmp_path):
     return TRPO.load(tmp_path / "model", model.env)
 
 
-@pytest.mark.parametrize("side, rate", [(3, 3e-3), (36, 5e-4)])
+@pytest.mark.parametrize("side, rate", [(3, 2.5e-3), (36, 5e-4)])
 def test_a_small_board_is_not_an_image(side, rate):
     assert make(observation=spaces.Box(0, 1, (side, side, 2))).learning_rate == rate
 
 
-@pytest.mark.parametrize(
-    "dimensions, kwargs, expected", [(6, {}, (0.995, 0.96)), (7, {}, (0.99, 0.92)), (7, {"gamma": 0.9}, (0.9, 0.92))]
-)
-def test_many_actions_get_a_shorter_horizon(dimensions, kwargs, expected):
-    buffer = make(env=Toy(action_space=spaces.Box(-1, 1, (dimensions,))), **kwargs).rollout_buffer
-    assert (buffer.gamma, buffer.gae_lambda) == expected
+@pytest.mark.parametrize(("length", "gamma"), [(50, 0.99), (250, 0.996), (5000, 0.999)])
+def test_the_horizon_follows_the_length_of_an_episode(length, gamma):
+    model = make(env=Toy(horizon=length), n_steps=500).learn(2000)
+    assert (model.gamma, model.rollout_buffer.gamma) == pytest.approx((gamma, gamma), abs=2e-4)
+
+
+def test_a_given_horizon_stays_and_edited_advantages_get_the_usual_one():
+    def edit(callback):
+        callback.model.rollout_buffer.advantages += 1
+
+    given = make(env=Toy(horizon=500), gamma=0.9, gae_lambda=0.5).learn(1000)
+    edited = make(env=Toy(horizon=500)).learn(1000, Each(rollout_end=edit))
+    assert [(x.rollout_buffer.gamma, x.rollout_buffer.gae_lambda) for x in (given, edited)] == [
+        (0.9, 0.5),
+        (0.99, 0.95),
+    ]
 
 
 def test_an_unsigned_discrete_observation_trains():
@@ -48,7 +58,7 @@ def test_an_unsigned_discrete_observation_trains():
 @pytest.mark.parametrize(
     "kwargs, beta",
     [
-        ({}, 0.7),
+        ({}, 0.85),
         ({"textbook": True}, 0.9),
         ({"policy_kwargs": {"optimizer_kwargs": {"eps": 1e-5}}}, 0.9),
         ({"policy_kwargs": {"optimizer_class": th.optim.AdamW}}, 0.9),
@@ -64,7 +74,7 @@ def test_only_the_default_optimizer_is_tuned(kwargs, beta, tmp_path):
 def test_the_default_radius_narrows_through_a_run_and_a_given_one_stays():
     model, given = make(), make(target_kl=0.02)
     first = log(model.learn(64), "target_kl")
-    assert log(model.learn(128, reset_num_timesteps=False), "target_kl") == pytest.approx(first / (1 + 2 / 200))
+    assert log(model.learn(128, reset_num_timesteps=False), "target_kl") == pytest.approx(first / (1 + 2 / 400))
     assert log(model.learn(64), "target_kl") == first
     assert log(given.learn(192), "target_kl") == 0.02
 

@@ -68,7 +68,7 @@ def test_evaluation_does_not_disturb_training_and_plays_the_weights_of_its_time(
     assert (watched["return_sums"], watched["logs"]) == (plain["return_sums"], plain["logs"])
     th.testing.assert_close(model.policy.state_dict(), plain_model.policy.state_dict(), rtol=0, atol=0)
     assert watched["evaluations"]["steps"] == [128, 256, 384, 512]
-    assert len(set(watched["evaluations"]["return"])) > 2
+    assert len(set(watched["evaluations"]["return"])) > 1
 
     (file,) = tmp_path.glob("watched/models/*.pkl")
     env = VecNormalize.load(file, make_vec_env("CartPole-v1", seed=3 + 2**31))

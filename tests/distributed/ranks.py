@@ -15,12 +15,15 @@ from stable_baselines3.common.vec_env import VecEnvWrapper, VecNormalize
 
 from sb3_trust import TRPO, AdaptiveKLPPO
 from tests.hybrid.support import SPACES, StrictMasked
+from tests.step.test_limits import Costly
+from tests.step.test_objectives import entropy
 from tests.support import ALGORITHMS, VECTOR, Each, Toy, collect, extractor, log, make, same, weights
 
 RANK = int(os.environ.get("RANK", 0))
 NORMALISED = extractor(lambda inputs, width: [th.nn.Linear(inputs, width), th.nn.BatchNorm1d(width)])
 POLICIES = {
     "mlp": {},
+    "limits": {"env": Costly(), "cost_limit": 3, "objective_terms": {"own": entropy}},
     "masked": {"policy": "MaskableMlpPolicy"},
     "recurrent": {"policy": "MlpLstmPolicy", "batch_size": 16},
     "batch_norm": {"policy_kwargs": {"features_extractor_class": NORMALISED}},
@@ -31,7 +34,9 @@ POLICIES = {
 
 def one_step(cls, fast_path, envs):
     """An update on these of two environments' samples."""
-    kwargs = {"batch_size": 128, "fast_path": fast_path} | ({} if cls is AdaptiveKLPPO else {"cg_max_steps": 100})
+    kwargs = {"batch_size": 128, "fast_path": fast_path, "n_critic_rollouts": 0, "target_kl": 0.02} | (
+        {} if cls is AdaptiveKLPPO else {"cg_max_steps": 100}
+    )
     source = collect(make(cls, "box", n_envs=2, distributed=False)).rollout_buffer
     model = collect(make(cls, "box", n_envs=len([0, 1][envs]), **kwargs))
     for name in ("observations", "actions", "values", "advantages", "returns"):

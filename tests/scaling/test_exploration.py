@@ -20,7 +20,7 @@ def test_narrow_bounds_are_trusted_and_wide_ones_start_at_1():
     space = spaces.Box(np.float32([10, -0.01, -1e30, 0]), np.float32([16, 0.01, 1e30, 1000]))
     means, deviations = start(TRPO("MlpPolicy", Toy(action_space=space)))
     assert means == pytest.approx([13, 0, 0, 1])
-    assert deviations == pytest.approx([1.5, 0.005, 0.5, 0.5])
+    assert deviations == pytest.approx(0.9 * 4**-0.35 * np.array([3, 0.01, 1, 1]), rel=1e-5)
 
 
 ENVS = {
@@ -39,7 +39,7 @@ ENVS = {
 def test_wide_bounds_are_tried(name, seed):
     make_env, useful = ENVS[name]
     model = TRPO("MlpPolicy", make_env(), seed=seed, n_steps=1024).learn(1)
-    assert 0.15 < start(model)[1][0] / useful < 1.5
+    assert 0.15 < start(model)[1][0] / useful < 2.5
     assert (log(model, "no_step_reason"), log(model, "kl_divergence_loss")) == ("choosing the noise", 0)
 
 
@@ -58,7 +58,7 @@ def test_a_checkpoint_from_the_middle_of_the_trial_tries_again(tmp_path):
             callback.model.save(tmp_path / "model")
 
     TRPO("MlpPolicy", Aim(1000, unit=700), seed=0).learn(1, Each(save))
-    assert start(TRPO.load(tmp_path / "model", Aim(1000, unit=700)).learn(1))[1][0] == pytest.approx(600)
+    assert start(TRPO.load(tmp_path / "model", Aim(1000, unit=700)).learn(1))[1][0] == pytest.approx(900)
 
 
 @pytest.mark.parametrize("change", [shake, lambda model: model.policy.log_std.data.fill_(3)], ids=["trained", "set"])

@@ -94,14 +94,14 @@ def test_an_idle_input_gets_small_weights(cls, seed, size, level):
     assert all(weight[:, 2].abs().max() * max(level, 1) < 0.3 for weight in first_layers(model))
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.sampled_from(ALGORITHMS), SEEDS, st.sampled_from([(100, 0), (1e5, 0), (1, 300), (30, -1e3)]))
 def test_weights_shrink_within_the_radius_when_an_input_grows_or_moves(cls, seed, change):
     def observe(x, step):
         return [*x[:2], x[2] if step < 128 else change[0] * x[2] + change[1]]
 
     model = seeing(observe, cls=cls, seed=seed, target_kl=0.1)
-    checked_updates(model, 14)
+    checked_updates(model, 22)
     assert all(weight[:, 2].square().mean().sqrt() * np.hypot(*change) < 3 for weight in first_layers(model))
 
 

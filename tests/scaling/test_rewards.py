@@ -64,3 +64,11 @@ def test_a_callbacks_advantages_are_a_signal(cls):
         callback.model.rollout_buffer.advantages += th.randn(64, 1).numpy()
 
     assert log(paying(lambda *_: 0, cls=cls).learn(64, Each(rollout_end=add_bonus)), "kl_divergence_loss") > 0
+
+
+def test_a_policy_that_pays_for_every_step_and_finds_no_way_out_heads_outwards(cls):
+    model = make(cls, env=gym.make("MountainCar-v0"), n_steps=400)
+    speeds = [
+        np.abs(model.learn(1, reset_num_timesteps=False).rollout_buffer.observations[..., 1]).mean() for _ in range(16)
+    ]
+    assert np.mean(speeds[-4:]) > 1.5 * np.mean(speeds[:4])
