@@ -1,127 +1,115 @@
 """The learning benchmarks: named sets of calls to ``compare``, whose runs are kept in ``benchmarks/results``.
 
-    python -m benchmarks.learning main                    # the tables, from the kept runs
-    python -m benchmarks.learning main --out runs/again   # train everything anew
+    python -m benchmarks.learning tasks                    # the tables, from the kept runs
+    python -m benchmarks.learning tasks --out runs/again   # train everything anew
 
 With ``--only``, the other labels' runs are the kept ones. ``--keep`` puts the folder's runs in the suite's file, in
 place of the kept runs with the same labels.
-
-The defaults were chosen on seeds below 100.
 """
 
 import argparse
 import pathlib
+from functools import partial
 
-import pandas as pd
+import numpy as np
 from sb3_contrib import MaskablePPO, RecurrentPPO
 
 from benchmarks.cells import Extractor
+from benchmarks.tasks import REPORT_ONLY, TASKS, TUNING
 from examples.action_masks import Market
 from examples.images import Catch
+from examples.inventory import Inventory
 from examples.memory import Corridor
+from examples.speed_limit import LIMITS, SpeedLimit
 from sb3_trust.compare import compare, export, load, markdown, tables
 
 RESULTS = pathlib.Path(__file__).parent / "results"
-SEEDS = (101, 102, 103)
-MUJOCO = [f"{name}-v5" for name in ("HalfCheetah", "Hopper", "Walker2d", "Ant")]
-OTHERS = ["Acrobot-v1", "LunarLander-v3", "Taxi-v4"]
-OTHERS += [f"{name}-v5" for name in ("InvertedPendulum", "InvertedDoublePendulum", "Reacher", "Swimmer")]
 OURS = {name: (name, {}) for name in ("trpo", "npg", "kl_ppo")}
 PEERS = {name: (name, {}) for name in ("contrib_trpo", "ppo")}
-A2C = {"a2c": ("a2c", {})}
-RIVAL = {"trpo": "contrib_trpo", "npg": "contrib_trpo", "kl_ppo": "ppo"}
-
-
-def zoo_tuned(env):
-    """RL Zoo's entry for sb3-contrib's TRPO on the -v4 task."""
-    kwargs = {"normalize": True, "n_envs": 2, "n_steps": 1024, "cg_max_steps": 25, "n_critic_updates": 20}
-    return {"zoo_trpo": ("contrib_trpo", kwargs | ({"target_kl": 0.04} if env == "HalfCheetah-v5" else {}))}
-
-
-def with_policy(policy, entries):
-    return {label: (algo, kwargs | {"policy": policy}) for label, (algo, kwargs) in entries.items()}
-
-
-TRPO_ABLATIONS = {
-    "trpo": ("trpo", {}),
-    "no standardize": ("trpo", {"standardize": False}),
-    "no momentum": ("trpo", {"momentum": 0.0}),
-    "log_std_init=0": ("trpo", {"policy_kwargs": {"log_std_init": 0.0}}),
-    "usual Adam": ("trpo", {"learning_rate": 1e-3, "policy_kwargs": {"optimizer_kwargs": {"eps": 1e-5}}}),
-    "usual settings": ("trpo", {"n_steps": 2048, "cg_damping": 0.1, "gamma": 0.99, "gae_lambda": 0.95}),
-}
-ANT_ABLATIONS = {
-    "trpo": ("trpo", {}),
-    "long horizon": ("trpo", {"gamma": 0.995, "gae_lambda": 0.96}),
-    "kl_ppo": ("kl_ppo", {}),
-    "kl_ppo, no max_ratio": ("kl_ppo", {"max_ratio": float("inf")}),
-}
+MUJOCO = [f"{name}-v5" for name in ("Ant", "HalfCheetah", "Hopper", "Walker2d", "Humanoid", "Swimmer")]
 EXTRACTOR = {"policy_kwargs": {"features_extractor_class": Extractor}}
 
-# Each call: the environment, the steps, {label: (algorithm, arguments)}, and deterministic episodes at the end.
+
+def having(entries, **kwargs):
+    return {label: (algo, own | kwargs) for label, (algo, own) in entries.items()}
+
+
+# Each call: the environment's label and factory, the steps, and {label: (algorithm, arguments)}.
 SUITES = {
-    "main": [(env, 100_000, OURS | PEERS | A2C, 0) for env in ("CartPole-v1", "Pendulum-v1")]
-    + [(env, 300_000, OURS | PEERS | A2C | zoo_tuned(env), 0) for env in MUJOCO],
-    "other": [(env, 100_000, OURS | PEERS, 0) for env in OTHERS],
-    "million": [(env, 1_000_000, {"trpo": ("trpo", {})}, 10) for env in MUJOCO]
-    + [(env, 1_000_000, {"constant radius": ("trpo", {"target_kl": 0.025})}, 10) for env in MUJOCO[:3]],
-    "ablation": [(env, 100_000, TRPO_ABLATIONS, 0) for env in MUJOCO[:2]]
-    + [("Pendulum-v1", 40_000, TRPO_ABLATIONS, 0), ("Ant-v5", 300_000, ANT_ABLATIONS, 0)],
+    "tasks": [(name, task.make, task.steps, OURS | PEERS) for name, task in TASKS.items()],
+    "million": [(name, name, 1_000_000, {"trpo": OURS["trpo"]}) for name in MUJOCO],
+    "costs": [("Inventory", Inventory, 200_000, having(OURS, cost_limit=25))]
+    + [(name, partial(SpeedLimit, name), 1_000_000, having({"trpo": OURS["trpo"]}, cost_limit=25)) for name in LIMITS],
     "policies": [
-        (Market, 25_000, with_policy("MaskableMlpPolicy", OURS) | {"maskable_ppo": (MaskablePPO, {})}, 0),
-        (Corridor, 12_000, with_policy("MlpLstmPolicy", OURS | {"recurrent_ppo": (RecurrentPPO, {})}), 0),
-        (Corridor, 12_000, {"trpo, MLP": ("trpo", {})}, 0),
-        (Catch, 16_000, {name: (name, {}) for name in ("trpo", "contrib_trpo")}, 0),
-        ("CartPole-v1", 25_000, {name: (name, EXTRACTOR) for name in ("trpo", "contrib_trpo")}, 0),
+        ("Market", Market, 25_000, having(OURS, policy="MaskableMlpPolicy") | {"maskable_ppo": (MaskablePPO, {})}),
+        ("Corridor", Corridor, 12_000, having(OURS | {"recurrent_ppo": (RecurrentPPO, {})}, policy="MlpLstmPolicy")),
+        ("Catch", Catch, 16_000, {name: (name, {}) for name in ("trpo", "contrib_trpo")}),
+        ("CartPole-v1", "CartPole-v1", 25_000, {name: (name, EXTRACTOR) for name in ("trpo", "contrib_trpo")}),
     ],
 }
 
 
-def train(suite, folder, only=None, jobs=None):
-    for env, steps, entries, episodes in SUITES[suite]:
-        if chosen := {label: entry for label, entry in entries.items() if only is None or label in only}:
+def train(suite, folder, seeds, only, envs, jobs):
+    for name, env, steps, entries in SUITES[suite]:
+        chosen = {label: entry for label, entry in entries.items() if only is None or label in only}
+        if chosen and (envs is None or name in envs):
             algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
-            result = compare(
-                env, algos, steps, SEEDS, out=folder, algo_kwargs=kwargs, eval_episodes=episodes, jobs=jobs
-            )
+            result = compare({name: env}, algos, steps, seeds, out=folder, algo_kwargs=kwargs, jobs=jobs)
             assert not result.failures, result.failures
 
 
 def grid(summary, cell):
     """A row for each environment and a column for each algorithm."""
-    algos = list(summary["algo"].unique())
+    algos = sorted(summary["algo"].unique(), key=lambda algo: (list(OURS).index(algo) if algo in OURS else 9, algo))
     cells = {(row.env, row.algo): cell(row) for row in summary.itertuples()}
     rows = [[env, *(cells.get((env, algo), "") for algo in algos)] for env in summary["env"].unique()]
     return markdown.table(["", *algos], rows)
 
 
+def show_tasks(records):
+    """Each list apart, against the better peer of each task."""
+    for title, tasks in (("Tuned on", TUNING), ("Not tuned on", REPORT_ONLY)):
+        own = [record for record in records if record["env"] in tasks]
+        finals = tables.summary(own).pivot(index="env", columns="algo", values="final_return")
+        rivals = finals[list(PEERS)].idxmax(axis=1).to_dict()
+
+        def cell(row, finals=finals, rivals=rivals):
+            text = f"{markdown.number(row.final_return)} ({row.seeds})"
+            if row.algo in OURS:
+                text += "; never" if np.isnan(row.steps_to_target) else f"; {row.steps_to_target / row.steps:.0%}"
+            return (
+                f"**{text}**" if row.algo in OURS and row.final_return < finals.loc[row.env, rivals[row.env]] else text
+            )
+
+        ranges = {env: (tasks[env].random_return, finals.loc[env].max()) for env in finals.index}
+        print(f"\n{title}", grid(tables.summary(own, rivals), cell), sep="\n\n")
+        print("", markdown.across_tasks(tables.aggregate(own, "ppo", ranges), "ppo"), sep="\n")
+
+
 def show(records):
-    summary = tables.summary(records)
-    print(grid(summary, lambda row: markdown.estimate(row.final_return, row.ci_low, row.ci_high)))
-    if len(aggregate := tables.aggregate(records, "ppo")):
-        print("\nAcross the environments", markdown.across_tasks(aggregate, "ppo"), sep="\n")
-    if summary["eval_return"].notna().any():
-        returns = tables.runs(records).groupby(["env", "algo"])["eval_return"]
-        print("\nDeterministic return", returns.agg(["mean", lambda seeds: list(seeds.round())]), sep="\n")
-    elif "ppo" in set(summary["algo"]):
-        races = pd.concat(tables.summary(records, peer).query(f"algo == {own!r}") for own, peer in RIVAL.items())
-        print("\nThe share of its rival's steps in which each reaches the rival's final return")
-        print(grid(races, lambda row: f"{row.steps_to_target / row.steps:.0%}".replace("nan%", "never")))
+    print(grid(tables.summary(records), lambda row: markdown.estimate(row.final_return, row.ci_low, row.ci_high)))
+
+
+def show_costs(records):
+    """The mean excess is over the hundredths of a run, of the mean episode cost in each."""
+    print(tables.runs(records).set_index(["env", "algo", "seed"]).filter(regex="final_return|cost").round(1))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--out", type=pathlib.Path, help="train whatever this folder lacks")
+    parser.add_argument("--seeds", nargs="+", type=int, default=[201, 202, 203])
     parser.add_argument("--only", nargs="+", help="the labels to train")
+    parser.add_argument("--envs", nargs="+", help="the environments to train on")
     parser.add_argument("--jobs", type=int)
-    parser.add_argument("--keep", action="store_true", help="store the runs of --out in benchmarks/results")
+    parser.add_argument("--keep", action="store_true")
     args = parser.parse_args()
     kept = RESULTS / f"{args.suite}.jsonl"
-    sources = [kept] if kept.exists() else []
+    sources = [kept] * kept.exists()
     if args.out:
-        train(args.suite, args.out, args.only, args.jobs)
+        train(args.suite, args.out, args.seeds, args.only, args.envs, args.jobs)
         sources.append(args.out)
     if args.keep:
         export(sources, kept)
-    show(load(sources))
+    {"tasks": show_tasks, "costs": show_costs}.get(args.suite, show)(load(sources))

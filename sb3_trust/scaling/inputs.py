@@ -12,7 +12,7 @@ import numpy as np
 import torch as th
 
 from sb3_trust.distributed.world import World
-from sb3_trust.scaling.statistics import extended, pooled, summary, without_outliers
+from sb3_trust.scaling.statistics import WINDOW, extended, pooled, summary, without_outliers
 
 QUIET = 0.05
 """An input whose spread is under this share of the usual size is hardly magnified. The largest gain is 1 / 2·QUIET."""
@@ -21,6 +21,8 @@ EVIDENCE = 4.5
 """The standard errors by which an input must correlate with the policy gradient, to be known to matter."""
 GROWTH = 1.5
 """How many times further than before an input may reach, before its weights shrink to match."""
+TREND = 5.0
+"""An input that only rises or only falls, as a counter does, is expected to drift this many times as far."""
 SMALL_WEIGHT = 0.25
 """Weights are not shrunk below this root mean square, in units of their input's reach."""
 
@@ -78,9 +80,10 @@ class Inputs:
         return centre, spread, np.maximum(spread / (reach**2 + quiet**2), unscaled)
 
     def reach(self) -> np.ndarray:
-        """How far from its anchor each input is typically found."""
-        centre, spread = self.pooled
-        return np.hypot(spread, centre - self.anchor)
+        """How far from its anchor each input is typically found, or will be if it keeps moving one way."""
+        (centre, spread), moves = self.pooled, np.sign(np.diff(self.window[:, 0], axis=0))
+        one_way = (len(self.window) == WINDOW) & (np.abs(moves.sum(0)) == np.maximum(np.abs(moves).sum(0), 2))
+        return np.hypot(spread, (centre - self.anchor) * np.where(one_way & ~np.asarray(self.matters), TREND, 1))
 
     def excess(self, sizes: np.ndarray) -> np.ndarray:
         """By what factor each layer's weights on each input are too large, given their root mean squares."""

@@ -42,7 +42,7 @@ class Pace:
         if mean >= self.best:
             return replace(new, best=mean, trust=min(self.trust / FACTOR, 1))
         error = (max(squares / episodes - mean**2, 0) / (episodes - 1)) ** 0.5
-        fell = self.best - mean > max(2 * error, (self.best - new.worst) / 20)
+        fell = self.best - mean > max(3 * error, (self.best - new.worst) / 20)
         trust = max(self.trust * FACTOR, SMALLEST) if fell else self.trust
         return replace(new, best=self.best + 0.2 * (mean - self.best), trust=trust)
 

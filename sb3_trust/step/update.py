@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from torch.nn.functional import pad
 
 from sb3_trust.compat.untrained import has_only_its_actor_trained
@@ -16,9 +17,10 @@ from sb3_trust.networks.families import Gaussian, Hybrid
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings
 from sb3_trust.rollout import buffers
-from sb3_trust.rollout.buffers import Collected
+from sb3_trust.rollout.buffers import Collected, as_rows
 from sb3_trust.rollout.replay import Replay
 from sb3_trust.rollout.sequences import Sequences
+from sb3_trust.rollout.sums import standardized
 from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.step import prepare
 from sb3_trust.step.constraints import Constraints
@@ -31,6 +33,8 @@ MAX_WEIGHT = 2.0
 """The largest importance weight of a reused sample."""
 FADING = 0.84
 """How much a rollout counts, against the one after it."""
+EFFORT_UPDATES = 100
+"""For how long a reward that only charges for effort is taken to hide a goal. After that, doing nothing is right."""
 WARM_UP = 10
 """The updates over which the radius opens, when a trained actor begins with an untrained critic."""
 
@@ -55,6 +59,7 @@ class Update:
     n_rollouts: int
     """How many updates the run has had."""
     log: dict[str, Any] = field(default_factory=dict)
+    heads_outwards: bool = False
 
     @property
     def preset(self) -> Preset:
@@ -154,9 +159,10 @@ class Update:
         """The terms to maximize, with their weights: L, the entropy, and any of the user's."""
         region, model, columns = self.region, self.model, self.region.rollout.columns
         advantages, normalize = columns["advantages"], model.normalize_advantage
-        if self._is_stuck():
-            assert self.replay is not None
-            advantages = th.as_tensor(self.replay.outwardness(region.rollout).ravel(), device=advantages.device)
+        if self.replay and self.replays and self.preset.is_patient and self._is_stuck(self.replay):
+            outwards = th.as_tensor(self.replay.outwardness(region.rollout).ravel(), device=advantages.device)
+            self.heads_outwards = self.world.any(bool(outwards.any()))
+            advantages = outwards if self.heads_outwards else advantages
         advantages = self.weighted(advantages, normalize, normalize)
         columns["advantages"] = th.zeros_like(advantages) if self._silence() else advantages
         terms: dict[str, tuple[float, Term]] = {
@@ -181,16 +187,24 @@ class Update:
         pull = self.preset.noise_pull * fading(self.n_rollouts) / math.sqrt(len(now))
         return {"reserve": (1.0, GaussianReserve(log_std, pull, low, high))}
 
-    def _is_stuck(self) -> bool:
-        """Every step costs the same and no episode finds a way out, so anything is better than going on like this."""
-        costs = self.rewards.last is not None and self.rewards.last < 0
-        return self.preset.is_patient and self.replays and costs and not self.rewards.patience
+    def _is_stuck(self, replay: Replay) -> bool:
+        """Whether no episode finds a way out, and the rewards only charge for time, or early in a run for effort."""
+        space, rewards = self.model.action_space, replay.rewards["reward"][replay.first :].ravel()
+        if not self.rewards.patience:
+            return self.rewards.last is not None and self.rewards.last < 0
+        if self.n_rollouts >= EFFORT_UPDATES or not isinstance(space, spaces.Box):
+            return False
+        stuck = rewards.max() <= 0 and not (replay.arrays["dones"] & ~replay.arrays["truncated"]).any()
+        if stuck:
+            actions = as_rows(replay.arrays["actions"][replay.first :]).clip(space.low.ravel(), space.high.ravel())
+            stuck = standardized(rewards) @ standardized(np.square(actions).sum(1)) < -0.95 * len(rewards)
+        return not self.world.any(not stuck)
 
     def _silence(self) -> str | None:
         """Why the advantages count as 0, if they do."""
         if self.tried_noise:
             return "choosing the noise"
-        waits = self.preset.is_patient and not self.rewards.patience and not self._is_stuck()
+        waits = self.preset.is_patient and not self.rewards.patience and not self.heads_outwards
         return "no reward signal" if waits else None
 
     def follow_pace(self) -> None:
@@ -210,7 +224,7 @@ class Update:
         """Take no step, and say why. ``reason`` serves if there was a gradient and a radius."""
         self.region.stay()
         if not has_gradient:
-            reason = self._silence() or ("no reward signal" if self._is_stuck() else "zero gradient")
+            reason = self._silence() or "zero gradient"
         self.log["no_step_reason"] = reason if self.region.radius or not has_gradient else "zero radius"
 
     def report(self, constraints: Constraints) -> None:

@@ -242,7 +242,7 @@ def test_unusual_layers_train_within_the_radius(layers):
 
 def test_a_layer_that_drifts_in_eval_mode_is_refused():
     calls = itertools.count()
-    layers = extractor(lambda i, w: [nn.Linear(i, w), Apply(lambda x: x + 10 * math.sin(next(calls)))])
+    layers = extractor(lambda i, w: [nn.Linear(i, w), Apply(lambda x: x + 0.1 * next(calls))])
     model = shake(make(TRPO, policy_kwargs={"features_extractor_class": layers, "net_arch": []}, target_kl=1e-7), 1.0)
     with pytest.raises(ValueError, match="changes from call to call"):
         model.learn(64)

@@ -107,7 +107,7 @@ def test_weights_shrink_within_the_radius_when_an_input_grows_or_moves(cls, seed
 
 def test_a_counter_gets_weights_that_suit_twice_its_size(cls):
     model = seeing(lambda x, step: [*x[:2], step], cls=cls).learn(64 * 30)
-    assert all(weight[:, 2].square().mean().sqrt() * 64 * 30 < 2 for weight in first_layers(model))
+    assert all(weight[:, 2].square().mean().sqrt() * 64 * 30 < 0.7 for weight in first_layers(model))
 
 
 def test_trained_weights_stay_on_an_input_that_keeps_its_scale():

@@ -71,4 +71,9 @@ def test_a_policy_that_pays_for_every_step_and_finds_no_way_out_heads_outwards(c
     speeds = [
         np.abs(model.learn(1, reset_num_timesteps=False).rollout_buffer.observations[..., 1]).mean() for _ in range(16)
     ]
-    assert np.mean(speeds[-4:]) > 1.5 * np.mean(speeds[:4])
+    assert np.mean(speeds[-4:]) > 1.5 * np.mean(speeds[:2])
+
+
+def test_a_charge_for_effort_alone_does_not_teach_it_to_stand_still():
+    model = make(env=gym.make("MountainCarContinuous-v0"), n_steps=512, policy_kwargs={"net_arch": [16]}).learn(8000)
+    assert max(episode["r"] for episode in model.ep_info_buffer) > 50

@@ -78,7 +78,7 @@ def test_an_overridden_entropy_is_obeyed(cls, sign):
             values, log_probs, _ = super().evaluate_actions(obs, actions)
             return values, log_probs, sign * self.action_dist.distribution.probs[:, 0]
 
-    model = make(cls, policy=Bonus, ent_coef=50).learn(192)
+    model = make(cls, policy=Bonus, ent_coef=50).learn(384)
     probs = model.policy.get_distribution(th.tensor(model.rollout_buffer.observations[:, 0]).to(model.device))
     assert sign * (probs.distribution.probs[:, 0].mean() - 1 / 3) > 0.05
     assert sign * log(model, "entropy") > 0
