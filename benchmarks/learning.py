@@ -50,12 +50,15 @@ SUITES = {
 
 
 def train(suite, folder, seeds, only, envs, jobs):
+    calls = {}
     for name, env, steps, entries in SUITES[suite]:
         chosen = {label: entry for label, entry in entries.items() if only is None or label in only}
         if chosen and (envs is None or name in envs):
-            algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
-            result = compare({name: env}, algos, steps, seeds, out=folder, algo_kwargs=kwargs, jobs=jobs)
-            assert not result.failures, result.failures
+            calls.setdefault((steps, repr(chosen)), (chosen, {}))[1][name] = env
+    for (steps, _), (chosen, own) in calls.items():
+        algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
+        result = compare(own, algos, steps, seeds, out=folder, algo_kwargs=kwargs, jobs=jobs)
+        assert not result.failures, result.failures
 
 
 def grid(summary, cell):

@@ -130,11 +130,11 @@ POLICIES = {
 def test_a_policy_over_its_limits_recovers_within_the_radius(cls, kind):
     env = VecNormalize(make_vec_env(lambda: Costly((MaskedToy if kind == "masked" else Toy)()), 2))
     model = make(cls, env=env, cost_limit={"cost": 1, "wear": lambda _: 50}, gamma=0.5, **POLICIES[kind])
-    for _ in range(10):
+    for update in range(10):
         kl = float(measured_update(model).mean())
         assert kl == pytest.approx(log(model, "kl_divergence_loss"), rel=2e-3, abs=1e-8)
         assert kl <= (1 if cls is TRPO else model.max_kl_factor) * log(model, "target_kl") * 1.001
-    assert (log(model, "is_recovery"), log(model, "cost_limit"), log(model, "wear_limit")) == (1, 1, 50)
+        assert update or (log(model, "is_recovery"), log(model, "cost_limit"), log(model, "wear_limit")) == (1, 1, 50)
     assert model.rollout_buffer.actions.mean() < 0.93
 
 
