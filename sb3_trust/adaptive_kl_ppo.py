@@ -38,7 +38,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
     n_epochs: Annotated[
         int | Auto,
         rules.integer(1),
-        "Passes over each rollout. None is 6, or 4 if the observations hold images; it is 10 under `textbook`.",
+        "Passes over each rollout. None is 3, or without a replay 6, or 4 for images; under `textbook` it is 10. On a"
+        " replay, the critic takes at least 6.",
     ] = None
     _: KW_ONLY
     kl_coef: Annotated[float, rules.NON_NEGATIVE, "β, the weight of the KL penalty. 0 turns the penalty off."] = 1.0

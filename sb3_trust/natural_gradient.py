@@ -30,31 +30,32 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
 
     _: KW_ONLY
     cg_max_steps: Annotated[
-        int | Auto, rules.integer(1), "The most iterations of conjugate gradient. None is 6, or 10 under `textbook`."
+        int | Auto,
+        rules.integer(1),
+        "The most iterations of conjugate gradient. None is 8, or 6 without a replay; under `textbook` it is 10.",
     ] = None
     cg_damping: Annotated[
         float | Auto,
         rules.NON_NEGATIVE,
-        "Added to the diagonal of the Fisher matrix, which is summed over action dimensions. None is 0.1 to 0.5, by "
-        "the action space, or 0.1 under `textbook`.",
+        "Added to the diagonal of the Fisher matrix, which is summed over action dimensions. None is 0.06 for each "
+        "dimension, or 0.1 in all under `textbook`.",
     ] = None
     sub_sampling_factor: Annotated[
         int | Auto,
         rules.integer(1),
-        "Conjugate gradient uses one sample in this many; the gradient, the step's length and the KL use all. None "
-        "keeps half of a rollout of over 256, up to 2,048 samples, or fewer of images; it is 1 under `textbook`.",
+        "Conjugate gradient uses as many samples as one in this many of a rollout, drawn from the whole replay. The "
+        "gradient and the KL use all. None keeps 512 to 2,048 samples, or fewer of images; it is 1 under `textbook`.",
     ] = None
     n_critic_updates: Annotated[
         int | Auto,
         rules.integer(0),
-        "Epochs of the critic's fit on each rollout. None is 4, or 3 if the observations hold images; "
-        "it is 10 under `textbook`.",
+        "The length of the critic's fit, in epochs of one rollout. None is 6, or 3 to 4 without a replay; under "
+        "`textbook` it is 10.",
     ] = None
     momentum: Annotated[
         float | Auto,
         rules.BELOW_ONE,
-        "The decay of the running sum of natural gradients along which steps are taken. None is 0.4 or 0.55, by the "
-        "action space, or 0 under `textbook`.",
+        "The decay of a running sum of natural gradients, along which steps are then taken. None is 0.",
     ] = None
     damped_step: Annotated[
         bool,

@@ -16,45 +16,49 @@ class SharedArguments:
     policy: Annotated[
         Any,
         rules.ANYTHING,
-        "A policy class, or MlpPolicy, CnnPolicy, MultiInputPolicy, their Maskable forms (MaskableMlpPolicy) or "
-        "their Lstm forms (MlpLstmPolicy).",
+        "A policy class, or MlpPolicy, CnnPolicy, MultiInputPolicy, or their forms with masks (MaskableMlpPolicy), "
+        "memory (MlpLstmPolicy) or both (MaskableMlpLstmPolicy).",
     ]
-    env: Annotated[Any, rules.ANYTHING, "The environment, a VecEnv, or the id of a registered environment."]
+    env: Annotated[
+        Any,
+        rules.ANYTHING,
+        "The environment, a VecEnv, a Gymnasium vector environment, or the id of a registered environment.",
+    ]
     learning_rate: Annotated[
         float | Schedule | Auto,
         rules.or_schedule(rules.NON_NEGATIVE),
-        "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.003, or "
+        "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.0025, or "
         "0.0005 if the observations hold images; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO.",
     ] = None
     n_steps: Annotated[
         int | Auto,
         rules.integer(1),
-        "Steps in each environment between updates. None shares 1,024 among the environments, with at least 32 "
-        "each; under `textbook` it is 2,048 each.",
+        "Steps in each environment between updates. None shares 512 among the environments, with at least 16 each, or"
+        " twice that without a replay; under `textbook` it is 2,048 each.",
     ] = None
     batch_size: Annotated[
         int | Auto,
         rules.integer(1),
-        "The largest minibatch for the optimizer; the rollout is split evenly. None is a quarter of the rollout, kept "
-        "between 16 and 256, or 64 under `textbook`.",
+        "The largest minibatch for the optimizer; the rollout is split evenly. None is 128 for a rollout of 512 "
+        "samples, and grows with the square root of its size; under `textbook` it is 64.",
     ] = None
     _: KW_ONLY
     gamma: Annotated[
         float | Auto,
         rules.UNIT,
-        "The discount factor. None is 0.995, or 0.99 for a Box of over 6 actions and under `textbook`.",
+        "The discount factor. None follows the length of an episode, from 0.99 to 0.999; it is 0.99 without a replay.",
     ] = None
     gae_lambda: Annotated[
         float | Auto,
         rules.UNIT,
-        "GAE's trade-off between bias (0) and variance (1). None is 0.92 to 0.98, by the action space, or 0.95 "
-        "under `textbook`.",
+        "GAE's trade-off between bias (0) and variance (1). None is 0.85, or 0.95 without a replay.",
     ] = None
     target_kl: Annotated[
         float | Schedule | None,
         rules.or_schedule(rules.POSITIVE),
-        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.015 "
-        "to 0.03, by the action space, and narrows as updates accumulate; under `textbook` it stays at 0.01.",
+        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.015, or "
+        "0.03 in AdaptiveKLPPO, and narrows as the run goes on and when the return falls; under `textbook` it stays "
+        "at 0.01.",
     ] = None
     ent_coef: Annotated[
         float | Schedule, rules.or_schedule(rules.FINITE), "The weight of the entropy bonus in the objective."
@@ -76,13 +80,15 @@ class SharedArguments:
     n_critic_rollouts: Annotated[
         int | Auto,
         rules.integer(0),
-        "How many of the last rollouts the critic is fitted on, before it gives the advantages. With 0 the "
-        "advantages are the buffer's. None is 8, or 0 if the observations hold images and under `textbook`.",
+        "The replay: how many of the last rollouts the critic is fitted on, before it gives the advantages. With 0 "
+        "the advantages are the buffer's. None is 8. It is 0 for images, LSTMs, 64 or more environments, "
+        "`clip_range_vf` and `textbook`.",
     ] = None
     n_actor_rollouts: Annotated[
         int | Auto,
         rules.integer(1),
-        "How many of those rollouts the actor learns from, with importance weights.",
+        "How many of the replay's rollouts the actor learns from, with importance weights. None is 4, or 1 under "
+        "`textbook`.",
     ] = None
     objective_terms: Annotated[
         dict[str, Callable[..., Any]] | None,

@@ -24,7 +24,7 @@ INTRODUCTION = """# Arguments
 the like. As in SB3, that does not hold for `learning_rate`, `n_steps`, `gamma`, `gae_lambda` or the policy's \
 arguments: pass those to `load`. A schedule is a function of the remaining progress, which goes from 1 to 0. \
 An *image* is a Box of three dimensions, other than one of under 1,296 entries that the policy just flattens. \
-[The algorithms](algorithms.md#what-the-defaults-add) lists the defaults that depend on the action space.
+[The algorithms](algorithms.md#what-the-defaults-add) explains the defaults, and the *replay*.
 
 `learn`, `predict`, `save` and `load` take SB3's arguments. For [masks](masks-and-memory.md), `learn` also takes \
 `use_masking`, and `predict` takes `action_masks`.
