@@ -38,7 +38,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
     n_epochs: Annotated[
         int | Auto,
         rules.integer(1),
-        "Passes over each rollout. None is 3, or without a replay 6, or 4 for images; under `textbook` it is 10. On a"
+        "Passes over each rollout. None is 6, or 4 for images; under `textbook` it is 10. On a"
         " replay, the critic takes at least 6.",
     ] = None
     _: KW_ONLY
@@ -99,9 +99,9 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
 
             # Critic: on a replay, V is fitted first and gives the advantages. Otherwise it learns beside the actor.
             critic_epochs = max(self.n_epochs, defaults.CRITIC_EPOCHS)
-            if update.replays:
+            if update.recomputes:
                 update.fit_critic(critic_epochs)
-            constraints = self._aim(update, critic_epochs)
+            constraints = self._build_objective(update, critic_epochs)
 
             # The actor's loss: −(L − β·KL). A constraint adds its term, times a multiplier.
             weights, share = multipliers(constraints, region) if constraints else ({}, 1.0)
@@ -115,8 +115,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             # The critic's loss, if it has not been fitted: vf_coef·(V − return)².
             returns, clip_vf = region.rollout.columns["returns"], self._current("clip_range_vf")
             value_loss = ValueLoss(network, returns, update.critic.unit, self.vf_coef, clip_vf)
-            critic = [] if update.replays else network.critic_parameters
-            if not update.replays:
+            critic = [] if update.recomputes else network.critic_parameters
+            if not update.recomputes:
                 losses["value loss"] = value_loss.add_gradient
 
             # Descend, for some epochs of minibatches.
@@ -158,7 +158,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
 
     def _log_losses(self, update: Update, surrogate: Surrogate, value_loss: ValueLoss, move: Move) -> None:
         log, position = update.log, update.region.position
-        if not update.replays:
+        if not update.recomputes:
             log["value_loss"] = value_loss.mean(update.region.rollout, update.world)
         error = self.vf_coef * log["value_loss"] / value_loss.unit**2
         log |= {"loss": self.kl_coef * position.kl - position.objective + error}

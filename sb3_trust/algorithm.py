@@ -263,6 +263,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         self._trying_noise = self._radius_search is not None
         collect = functools.partial(super().collect_rollouts, env, callback, rollout_buffer, n_rollout_steps)
         finished = self._shared_run.rollout(collect) if self._shared_run else collect()
+        self._episodes_go_on &= finished
         if search := self._radius_search:
             done, radius = self._world.gather((search.done, search.radius))[0]
             search.rest(radius, done)
@@ -290,7 +291,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
                 self._update_learning_rate([x.optimizer for x in (self.policy, *self._cost_critics.values())])
                 yield update
             self._statistics, self._n_rollouts = update.statistics, self._n_rollouts + 1
-        self._replay, self._episodes_go_on = update.replay, True
+        self._replay, self._episodes_go_on = update.replay if update.recomputes else None, True
         self._follow_horizon(update)
         for key in self._logged:  # With a log_interval over 1, they would stand beside this update's.
             self.logger.name_to_value.pop(key, None)
@@ -318,13 +319,13 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     def _follow_horizon(self, update: Update) -> None:
         """Choose ``gamma`` and ``gae_lambda`` for the next rollout, unless the user has."""
         if self._preset.horizon and self.n_critic_rollouts:
-            for name, value in self._preset.horizon(update.episode_length if update.replays else None).items():
+            for name, value in self._preset.horizon(update.episode_length if update.recomputes else None).items():
                 if self._chosen.get(name) == getattr(self, name):
                     self._chosen = self._chosen | {name: value}
                     setattr(self, name, value)
                     setattr(self.rollout_buffer, name, value)
 
-    def _aim(self, update: Update, critic_epochs: int) -> Constraints:
+    def _build_objective(self, update: Update, critic_epochs: int) -> Constraints:
         """Give the trust region its objective, and return the constraints of any cost limits and reference."""
         if self.target_kl is None and not self.textbook and self.cost_limit is None:
             update.follow_pace()
@@ -333,7 +334,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
             limits.add_cost(key, limit, self._cost_critics[key], critic_epochs)
         if self.reference_policy is not None:
             limits.add_reference(self.reference_policy, self._current("reference_kl"))
-        update.region.aim(objective | limits.terms)
+        update.region.set_objective(objective | limits.terms)
         return limits.constraints()
 
     def _cost_limits(self) -> dict[str, float]:

@@ -90,14 +90,14 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "batch_size": max(min(size // 4, round(math.sqrt(size * ROLLOUT) / (4 if replays else 2))), 16),
         "standardize": True,
         "n_critic_rollouts": 8 if replays else 0,
-        "n_actor_rollouts": 4,
+        "n_actor_rollouts": 1 if "n_epochs" in task.given else 4,  # Minibatch steps gain more from further epochs.
         "max_kl_factor": 3.0,
         "cg_max_steps": 8 if replays else 6,
         "cg_damping": 0.06 * _action_count(task.action_space),  # The Fisher matrix is a sum over the choices.
         "sub_sampling_factor": math.ceil(size / max(fisher_samples, 0 if task.has_images else min(size // 4, 2048))),
         "n_critic_updates": CRITIC_EPOCHS if replays else 3 if task.has_images or many else 4,
         "momentum": 0.0,
-        "n_epochs": 4 if task.has_images else 3 if replays else 6,
+        "n_epochs": 4 if task.has_images else 6,
         "max_ratio": 1.5 if task.given.get("clip_range") is None else math.inf,
     }
 

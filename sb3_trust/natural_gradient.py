@@ -75,8 +75,9 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
             update.prepare()
 
             # Critic: fit V, which gives the advantages A, and with them the objective L = mean(r·A).
+            # Update.objective lists what the defaults add to L.
             update.fit_critic(self.n_critic_updates)
-            constraints = self._aim(update, self.n_critic_updates)
+            constraints = self._build_objective(update, self.n_critic_updates)
 
             # Gradient: g = ∇L.
             model, before = QuadraticModel(region, update.critic.coordinates, self.sub_sampling_factor), region.position

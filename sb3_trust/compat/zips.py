@@ -73,7 +73,8 @@ class Saved:
         for given in (kwargs, custom):
             if "policy_kwargs" in given:
                 given["policy_kwargs"] = self._sharing() | given["policy_kwargs"]
-        return custom, self._stale_defaults(n_envs, kwargs) | changes | kwargs
+        chosen = {name: x for name, x in (self["_chosen"] or {}).items() if name not in kwargs and name not in custom}
+        return custom, self._stale_defaults(n_envs, kwargs) | changes | {"_chosen": chosen} | kwargs
 
     def _sharing(self) -> dict[str, bool]:
         """The saved ``share_features_extractor``, which we may have added to the user's ``policy_kwargs``.
@@ -116,9 +117,18 @@ class Saved:
     def _stale_defaults(self, n_envs: int | None, kwargs: dict[str, Any]) -> dict[str, None]:
         """What we chose, and the user left alone, is chosen again if what it was chosen for has changed."""
         given = self._custom | kwargs
-        if n_envs in (None, self["n_envs"]) and not given.keys() & {"textbook", "n_steps", "clip_range"}:
+        if n_envs in (None, self["n_envs"]) and not given.keys() & {
+            "textbook",
+            "n_steps",
+            "clip_range",
+            "n_critic_rollouts",
+        }:
             return {}
         chosen = self["_chosen"] or {}
+        if self._raw.get(FORMAT_KEY) == 1 and "textbook" not in given:  # It keeps all that does not follow a size.
+            chosen = {
+                x: chosen[x] for x in ("n_steps", "batch_size", "sub_sampling_factor", "max_ratio") if x in chosen
+            }
         return {name: None for name, value in chosen.items() if name not in self._custom and self[name] == value}
 
     def _from_contrib_trpo(self) -> dict[str, Any]:

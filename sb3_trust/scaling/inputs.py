@@ -63,7 +63,7 @@ class Inputs:
         sums = world.mean(
             th.from_numpy(np.stack([gradients.T @ standard, np.square(gradients.T) @ np.square(standard)]))
         )
-        evidence = np.array([0.9, 0.81])[:, None, None] * new.evidence + world.size * sums.numpy()
+        evidence = np.array([0.98, 0.98**2])[:, None, None] * new.evidence + world.size * sums.numpy()
         matters = (evidence[0] ** 2 > EVIDENCE**2 * evidence[1]).any(0)
         return replace(new, evidence=evidence, matters=new.matters | matters)
 

@@ -42,6 +42,10 @@ class Rewards:
         return Rewards(extended(self.sizes, size) if size else self.sizes, bool(size and not ended), last, patience)
 
     @property
+    def has_signal(self) -> bool:
+        return self.patience > 0
+
+    @property
     def are_known(self) -> bool:
         """Whether the newest rollout's advantages, on every rank, are those of the rewards that we saw."""
         return self.last is not None

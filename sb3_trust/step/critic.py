@@ -114,13 +114,14 @@ def estimate(
     if critic.unit and bias is not None:
         # At a long horizon, targets follow the values' common level so closely that a fit would barely move it.
         terminal = replay.arrays["dones"] & ~replay.arrays["truncated"]
+        # How much each correction falls when every value rises by 1.
         lost = discounted_sums(cuts * np.where(terminal, 1, 1 - gamma), traces)
         recent, largest = np.arange(len(cuts), dtype=float) + 1, 5 * critic.unit
         sums = th.tensor(
             [(recent @ x).sum() / recent.sum() / cuts.shape[1] for x in (corrections.clip(-largest, largest), lost)]
         )
-        error, loss_of_level = world.mean(sums).tolist()
-        shift = error / max(loss_of_level, 1e-3)
+        error, sensitivity = world.mean(sums).tolist()
+        shift = error / sensitivity if sensitivity > 1e-3 else 0.0  # With no discount and no end, there is no level.
         bias += shift
         values, corrections = values + shift, corrections - shift * lost
     targets = _column(values[: cuts.size] + corrections.ravel(), rollout)

@@ -19,8 +19,11 @@ from sb3_trust.step.constraints import Constraint, Constraints
 from sb3_trust.step.costs import Budget
 from sb3_trust.step.critic import Critic
 from sb3_trust.step.objectives import ReferenceDivergence, Surrogate, Term
-from sb3_trust.step.reference import reference_constraint, reference_outputs
+from sb3_trust.step.reference import reference_outputs
 from sb3_trust.step.update import Update
+
+AIM = 0.9
+"""Steps aim at this share of `reference_kl`, since the next rollout visits other states."""
 
 
 class Limits:
@@ -88,6 +91,7 @@ class Limits:
             return batch.take(outputs)
 
         self.terms["reference_kl"] = 0.0, ReferenceDivergence(reference)
+        update.statistics.pop("reference kl", None)
         if limit is not None:
             first = region.rollout.first
             theirs = region.network.family.log_prob(outputs[first:].double(), region.old.actions[first:])
@@ -104,9 +108,14 @@ class Limits:
             update.statistics[name] = update.statistics[name] | {"budget": vars(budget)}
             update.log |= {f"{key}_episode_mean": budget.mean_episode_cost(), f"{key}_limit": limit}
         if self._reference is not None:
-            (limit, advantages), kl = self._reference, region.position.terms["reference_kl"]
+            limit, advantages = self._reference
+            ceiling = max(limit, region.start.terms["reference_kl"])
+            if region.position.terms["reference_kl"] > ceiling or 4 * region.position.kl > limit:
+                region.stay()  # Preparing the weights has used up room that the limit does not leave.
+            kl = update.statistics["reference kl"] = region.position.terms["reference_kl"]
             radius = min(radius, max(limit, kl) / 2)
-            found["reference_kl"] = reference_constraint(limit, kl, radius, advantages)
+            # To second order, a step changes this KL by its gradient times the step, plus the step's own KL.
+            found["reference_kl"] = Constraint(AIM * limit - kl - radius, 1.0, ceiling, kl > limit, advantages)
             update.log["reference_kl_limit"] = limit
         region.narrow(radius)
         return found

@@ -69,8 +69,11 @@ def standardize(
         if not statistics.get("started"):
             with region.confined(network.actor_parameters, max_kl):
                 inputs.start(network.actor_parameters)
-        while step := inputs.shrinking(network.actor_parameters):
-            if region.limit(Checkpoint(step), step, max(max_kl, region.position.kl)).fraction < 1:
+        # A reference policy is a reason to keep the weights as they are.
+        while "reference kl" not in statistics and (step := inputs.shrinking(network.actor_parameters)):
+            fraction = region.limit(Checkpoint(step), step, max(max_kl, region.position.kl)).fraction
+            region.keep()  # The statistics record it as done, even if the update goes on to take no step.
+            if fraction < 1:
                 break
     log_units = network.family.log_units(th.cat([point.outputs for point in points])) if is_policys else None
     if log_units is not None:

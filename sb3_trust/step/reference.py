@@ -14,11 +14,7 @@ from sb3_trust.networks.calls import PolicyCalls
 from sb3_trust.networks.custom import family_of
 from sb3_trust.rollout.buffers import episode_starts
 from sb3_trust.rollout.data import Batch
-from sb3_trust.step.constraints import Constraint
 from sb3_trust.step.region import TrustRegion
-
-AIM = 0.9
-"""Steps aim at this share of the limit, since the next rollout visits other states."""
 
 
 def is_frozen(policy: Any) -> bool:
@@ -69,8 +65,3 @@ def reference_outputs(reference: Any, region: TrustRegion, buffer: Any, states: 
     for rows, part in parts:
         outputs[rows] = part
     return outputs, th.stack(states).cpu().numpy() if kind.recurrent else None
-
-
-def reference_constraint(limit: float, kl: float, radius: float, advantages: th.Tensor) -> Constraint:
-    """To second order, a step s changes the KL to the reference by its gradient times s, plus its own KL."""
-    return Constraint(AIM * limit - kl - radius, 1.0, max(limit, kl), kl > limit, advantages)

@@ -56,11 +56,12 @@ class TrustRegion:
         self.old = OldPolicy(network, rollout, self.chunks)
         if not self.old.log_probs[rollout.first :].isfinite().all():
             raise ValueError("The policy's action distribution is not finite on this rollout, so it cannot be updated.")
+        self._kept = self.old.weights
         self.objective = Objective(network, self.old, {})
         self.start = self.position = Position({}, 0.0, 0.0, 0.0, 0.0, 1.0)
 
-    def aim(self, terms: dict[str, tuple[float, Term]]) -> None:
-        """Set the objective. ``start`` is then its value at the old policy."""
+    def set_objective(self, terms: dict[str, tuple[float, Term]]) -> None:
+        """``start`` is then its value at the old policy."""
         self.objective, moved = self.objective.having(**terms), self.position.kl
         self.start = self.position = self._measure(self.old.outputs)
         for name, value in self.start.terms.items():
@@ -143,8 +144,11 @@ class TrustRegion:
         if step := origin.displacement():
             self.limit(origin, step, max(max_kl, self.position.kl))
 
+    def keep(self) -> None:
+        self._kept = Checkpoint(self._kept.values)
+
     def stay(self) -> None:
-        """Take no step: put the actor back exactly as the update found it."""
-        if self.old.weights.displacement() or not self.network.critic_is_apart or self.world.size > 1:
-            self.old.weights.restore()
+        """Take no step: put the actor back exactly as the update found it, or as it was at the last ``keep``."""
+        if self._kept.displacement() or not self.network.critic_is_apart or self.world.size > 1:
+            self._kept.restore()
             self.measure()

@@ -74,15 +74,17 @@ class Update:
         self.statistics["rewards"] = vars(self.rewards)
 
         rollout = self.newest = buffers.read(buffer, model.device)
-        self.replays = bool(model.n_critic_rollouts) and self.rewards.are_known and not isinstance(rollout, Sequences)
+        self.recomputes = (
+            bool(model.n_critic_rollouts) and self.rewards.are_known and not isinstance(rollout, Sequences)
+        )
         """Whether the advantages are ours to compute again. If not, the buffer's are taken as they are."""
         earlier, self.replay = self.replay, None
-        if self.collected and (self.replays or self.collected.costs):
-            self.replay = Replay.of(buffer, self.collected).after(earlier, model.n_critic_rollouts * self.replays)
+        if self.collected and (self.recomputes or self.collected.costs):
+            self.replay = Replay.of(buffer, self.collected).after(earlier, model.n_critic_rollouts * self.recomputes)
             self.joined = self.replay.rollout(rollout, model.n_actor_rollouts)
-            rollout = self.joined if self.replays else rollout
+            rollout = self.joined if self.recomputes else rollout
 
-        self.episode_length = self._measure_episodes() if self.replays else 0.0
+        self.episode_length = self._measure_episodes() if self.recomputes else 0.0
         network = network_for(rollout)
         self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world)
         self.critic = Critic("reward", network)
@@ -122,10 +124,10 @@ class Update:
         """Fit V: to the buffer's returns, or else on the last rollouts, after which it gives new advantages."""
         region, columns = self.region, self.region.rollout.columns
         with prepare.confined_critic(region):
-            if self.replays:
+            if self.recomputes:
                 # Equal rewards leave little to learn but the values' level.
                 columns["advantages"], values, loss = self.estimate(
-                    self.critic, epochs if self.rewards.patience else min(epochs, 1)
+                    self.critic, epochs if self.rewards.has_signal else min(epochs, 1)
                 )
                 columns["returns"] = columns["advantages"] + values
                 buffers.write(self.model.rollout_buffer, *map(region.rollout.newest, ("advantages", "returns")))
@@ -156,10 +158,13 @@ class Update:
         return (weights * advantages).float()
 
     def objective(self, ent_coef: float) -> dict[str, tuple[float, Term]]:
-        """The terms to maximize, with their weights: L, the entropy, and any of the user's."""
+        """The terms to maximize, with their weights: L, the entropy, and any of the user's.
+
+        Our defaults add a Gaussian policy's reserve, and replace the advantages where the rewards leave it stuck.
+        """
         region, model, columns = self.region, self.model, self.region.rollout.columns
         advantages, normalize = columns["advantages"], model.normalize_advantage
-        if self.replay and self.replays and self.preset.is_patient and self._is_stuck(self.replay):
+        if self.replay and self.recomputes and self.preset.is_patient and self._is_stuck(self.replay):
             outwards = th.as_tensor(self.replay.outwardness(region.rollout).ravel(), device=advantages.device)
             self.heads_outwards = self.world.any(bool(outwards.any()))
             advantages = outwards if self.heads_outwards else advantages
@@ -169,7 +174,13 @@ class Update:
             "surrogate": (1.0, Surrogate(columns["advantages"])),
             "entropy": (ent_coef, entropy_term(region.network.calls, ent_coef)),
         }
-        if self.replays and self.preset.noise_pull and normalize and self.rewards.patience and not self.tried_noise:
+        if (
+            self.recomputes
+            and self.preset.noise_pull
+            and normalize
+            and self.rewards.has_signal
+            and not self.tried_noise
+        ):
             terms |= self._reserve()
         for name, function in (model.objective_terms or {}).items():
             terms[f"term_{name}"] = 1.0, users_term(name, function, region.network.calls, region.old)
@@ -190,7 +201,7 @@ class Update:
     def _is_stuck(self, replay: Replay) -> bool:
         """Whether no episode finds a way out, and the rewards only charge for time, or early in a run for effort."""
         space, rewards = self.model.action_space, replay.rewards["reward"][replay.first :].ravel()
-        if not self.rewards.patience:
+        if not self.rewards.has_signal:
             return self.rewards.last is not None and self.rewards.last < 0
         if self.n_rollouts >= EFFORT_UPDATES or not isinstance(space, spaces.Box):
             return False
@@ -204,12 +215,12 @@ class Update:
         """Why the advantages count as 0, if they do."""
         if self.tried_noise:
             return "choosing the noise"
-        waits = self.preset.is_patient and not self.rewards.patience and not self.heads_outwards
+        waits = self.preset.is_patient and not self.rewards.has_signal and not self.heads_outwards
         return "no reward signal" if waits else None
 
     def follow_pace(self) -> None:
         """Narrow the radius where the returns have stopped rising."""
-        if self.collected is None or not self.replays or not self.rewards.patience:
+        if self.collected is None or not self.recomputes or not self.rewards.has_signal:
             return
         rewards, wrapper = self.collected.rewards, self.model.get_vec_normalize_env()
         spread = math.sqrt(self.world.moments(self.region.rollout.newest("advantages"))[1])

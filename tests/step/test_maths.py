@@ -58,7 +58,7 @@ def check_products(model):
     gradient, hessian = dense(collect(model), names)
     with model._all_or_nothing() as update:
         region = update.begin(model._network, 0.01)
-        region.aim(update.objective(model.ent_coef))
+        region.set_objective(update.objective(model.ent_coef))
         update.report({})
         quadratic = QuadraticModel(region, Coordinates(), 1)
         close(quadratic.gradient(region.objective), gradient, 1e-4)
