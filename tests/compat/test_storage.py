@@ -205,3 +205,9 @@ def test_the_optimizer_is_the_users_and_covers_the_policy(cls):
     assert type(model.policy.optimizer) is th.optim.RMSprop
     assert len(model.policy.optimizer.param_groups[0]["params"]) == len(list(model.policy.parameters()))
     assert "square_avg" in model.policy.optimizer.state[model.policy.value_net.weight]
+
+
+def test_a_gamma_given_to_load_stays_even_if_it_is_the_one_that_was_chosen(tmp_path):
+    make().save(tmp_path / "model")
+    kept, free = (TRPO.load(tmp_path / "model", Toy(horizon=500), **x).learn(320) for x in ({"gamma": 0.99}, {}))
+    assert kept.gamma == 0.99 < free.gamma

@@ -23,7 +23,7 @@ RANK = int(os.environ.get("RANK", 0))
 NORMALISED = extractor(lambda inputs, width: [th.nn.Linear(inputs, width), th.nn.BatchNorm1d(width)])
 POLICIES = {
     "mlp": {},
-    "limits": {"env": Costly(), "cost_limit": 3, "objective_terms": {"own": entropy}},
+    "limits": {"env": Costly, "cost_limit": 3, "objective_terms": {"own": entropy}},
     "masked": {"policy": "MaskableMlpPolicy"},
     "recurrent": {"policy": "MlpLstmPolicy", "batch_size": 16},
     "batch_norm": {"policy_kwargs": {"features_extractor_class": NORMALISED}},
@@ -119,6 +119,13 @@ def die(folder, number):
     make().learn(10_000, [CheckpointCallback(64, folder), Each(step)])
 
 
+def restart(folder):
+    if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+        die(folder, signal.SIGKILL)
+    TRPO.load(folder / "rl_model_128_steps", Toy()).learn(1, reset_num_timesteps=False).save(folder / "resumed")
+
+
 if __name__ == "__main__":
     scenario, path = sys.argv[1], pathlib.Path(sys.argv[2])
-    play_all(path) if scenario == "all" else die(path, signal.Signals[scenario])
+    scenarios = {"all": play_all, "restart": restart}
+    scenarios[scenario](path) if scenario in scenarios else die(path, signal.Signals[scenario])

@@ -11,6 +11,7 @@ import pytest
 import torch as th
 
 from sb3_trust import TRPO
+from sb3_trust.distributed.world import select_gpu
 from tests.distributed import ranks
 from tests.support import ALGORITHMS, make, same
 
@@ -109,3 +110,28 @@ def test_a_dead_or_frozen_rank_ends_the_other_with_an_error(signal, tmp_path):
 def test_a_plain_run_joins_no_group():
     make().learn(64)
     assert not th.distributed.is_initialized()
+
+
+def test_torchrun_resumes_after_a_restart(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command += [
+        f"--master-port={free_port()}",
+        "--max-restarts=1",
+        "-m",
+        "tests.distributed.ranks",
+        "restart",
+        tmp_path,
+    ]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    assert TRPO.load(tmp_path / "resumed").num_timesteps == 256
+
+
+def test_ranks_share_the_gpus_that_there_are(monkeypatch):
+    chosen = []
+    for name, value in {"WORLD_SIZE": "2", "RANK": "1", "LOCAL_RANK": "1", "MASTER_ADDR": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    for name, function in {"device_count": lambda: 1, "current_device": lambda: 0, "set_device": chosen.append}.items():
+        monkeypatch.setattr(th.cuda, name, function)
+    select_gpu(th.device("cuda"))
+    assert chosen == [0]

@@ -220,3 +220,12 @@ def test_only_untrained_weights_are_started_in_standard_coordinates(kwargs, trai
     model = shake(make(observation=WIDE, n_critic_updates=0, **kwargs), 0.03 * trained)
     before = first_layers(model)[1].clone()
     assert th.equal(first_layers(model.learn(64))[1], before) == trained
+
+
+def test_weights_shrink_while_the_actor_takes_no_step():
+    env = Toy(UNBOUNDED)
+    grown = gym.wrappers.TransformObservation(env, lambda x: x * (1 if env.total < 128 else 10), None)
+    model = make(env=gym.wrappers.TransformReward(grown, lambda reward: reward * (env.total < 128)), target_kl=0.1)
+    before = first_layers(model.learn(128))[0].norm()
+    assert first_layers(model.learn(64 * 12))[0].norm() < before / 3
+    assert log(model, "no_step_reason") == "no reward signal"

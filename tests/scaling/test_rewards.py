@@ -77,3 +77,8 @@ def test_a_policy_that_pays_for_every_step_and_finds_no_way_out_heads_outwards(c
 def test_a_charge_for_effort_alone_does_not_teach_it_to_stand_still():
     model = make(env=gym.make("MountainCarContinuous-v0"), n_steps=512, policy_kwargs={"net_arch": [16]}).learn(8000)
     assert max(episode["r"] for episode in model.ep_info_buffer) > 50
+
+
+def test_values_without_a_discount_or_an_end_grow_only_by_the_rewards():
+    model = make(env=Toy(horizon=50), gamma=1.0).learn(640)
+    assert typical_value(model) < 640

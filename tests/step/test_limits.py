@@ -19,6 +19,7 @@ from sb3_trust.step.costs import Budget
 from tests.step.test_maths import actor_names, close, dense, flat
 from tests.support import (
     HEADS,
+    Each,
     MaskedToy,
     Reference,
     Toy,
@@ -235,3 +236,25 @@ def test_a_trained_actor_waits_for_its_untrained_critic(cls):
 def test_the_entropy_bonus_takes_a_schedule(cls):
     constant, scheduled = (make(cls, ent_coef=x).learn(32) for x in (0.5, lambda progress: 0.5 + progress))
     assert same(weights(constant), weights(scheduled))
+
+
+def test_a_change_of_scale_does_not_take_the_policy_past_its_reference_limit(cls):
+    def scaled(factor):
+        return make_vec_env(lambda: gym.wrappers.TransformObservation(Toy(), lambda x: factor * x, None))
+
+    model = make(cls, env=scaled(1)).learn(256)
+    model.set_env(scaled(5))
+    model.reference_policy, model.reference_kl = model.policy, 1e-3
+    for _ in range(8):
+        before = Reference(collect(model))
+        model.train()
+        reference = Reference(model)
+        reference.policy.load_state_dict(model.reference_policy.state_dict())
+        assert log(model, "reference_kl") <= max(1e-3, state_kls(before(), reference()).mean().item()) * 1.001
+
+
+def test_costs_survive_one_rollout_with_edited_advantages(cls):
+    def edit_once(callback):
+        callback.model.rollout_buffer.advantages *= 1 + (callback.num_timesteps == 128)
+
+    assert make(cls, env=Costly(), cost_limit=5).learn(256, Each(rollout_end=edit_once))._replay.first == 64
