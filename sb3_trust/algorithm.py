@@ -28,7 +28,7 @@ from sb3_trust.compat import building, zips
 from sb3_trust.compat.cost_critics import build_cost_critic, saved_state
 from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
-from sb3_trust.compat.switches import one_thread, same_noise, unvalidated
+from sb3_trust.compat.switches import one_numpy_thread, one_thread, same_noise, unvalidated
 from sb3_trust.compat.untrained import pass_extractor_to_critic
 from sb3_trust.distributed.shared_run import SharedRun
 from sb3_trust.distributed.world import World, join, select_gpu
@@ -262,7 +262,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self._trying_noise = self._radius_search is not None
         collect = functools.partial(super().collect_rollouts, env, callback, rollout_buffer, n_rollout_steps)
-        finished = self._shared_run.rollout(collect) if self._shared_run else collect()
+        with one_numpy_thread(self.n_envs > 1 and defaults.is_small(self.policy)):
+            finished = self._shared_run.rollout(collect) if self._shared_run else collect()
         self._episodes_go_on &= finished
         if search := self._radius_search:
             done, radius = self._world.gather((search.done, search.radius))[0]
@@ -283,11 +284,11 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         carried = self._statistics, self._replay, self._collected, self._trying_noise, self._episodes_go_on
         update = Update(self, self._world, self._findings.about(self.policy), *carried, self._n_rollouts)
         own = {name: getattr(self, name) for name in self._update_state}
-        with contextlib.ExitStack() as stack:
+        with one_thread(defaults.is_small(self.policy)), contextlib.ExitStack() as stack:
             for policy in (self.policy, *map(self._cost_critic, self._cost_keys())):
                 stack.enter_context(undone_on_error(policy))
             stack.push(lambda error, *_: vars(self).update(own) if error else None)
-            with th.no_grad(), unvalidated(), one_thread(defaults.is_small(self.policy)):
+            with th.no_grad(), unvalidated():
                 self._update_learning_rate([x.optimizer for x in (self.policy, *self._cost_critics.values())])
                 yield update
             self._statistics, self._n_rollouts = update.statistics, self._n_rollouts + 1

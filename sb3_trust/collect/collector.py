@@ -153,7 +153,9 @@ class Collector(OnPolicyAlgorithm):
         search, inner = self._radius_search, innermost(env)
         listening, watching = not is_empty(callback), may_watch(callback) or search is not None
         self._require_finite("observation", self._last_obs, 0)
-        actor = self._actor(rollout_buffer, n_rollout_steps, watching, whole=True)
+        small = is_small(self.policy)
+        with one_thread(small):
+            actor = self._actor(rollout_buffer, n_rollout_steps, watching, whole=True)
         gymnasium = isinstance(inner, GymnasiumVecEnv)
         # SB3's own wrappers pass actions on untouched. A user's wrapper or callback gets SB3's list of them.
         to_env = env_actions(self.policy, joined=gymnasium and not watching and passes_actions_on(env))
@@ -211,7 +213,7 @@ class Collector(OnPolicyAlgorithm):
         n_steps, actions = n_rollout_steps, actions.reshape(-1, 1) if actions.ndim == 1 else actions
         if not actor.is_current(self.policy):
             actor = PolicyActor(self.policy)
-        with one_thread(is_small(self.policy)):
+        with one_thread(small):
             actor.finish(rollout_buffer)
             values = actor.values(actor.tensors(new_obs), dones, lstm_states)
         compute_advantages(rollout_buffer, values, dones)

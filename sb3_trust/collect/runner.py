@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from sb3_trust.collect.actions import env_actions
+from sb3_trust.compat.switches import one_thread
 from sb3_trust.finite import all_finite
 from sb3_trust.hybrid.layout import only
 from sb3_trust.networks.mlp.view import Mlp
@@ -31,7 +32,9 @@ class MlpRunner:
     def noises(self, n_envs: int) -> Iterator[np.ndarray]:
         """Noise for one step after another."""
         while True:
-            yield from self.mlp.head.noise(max(_NOISE_BLOCK // max(n_envs * self._width, 32), 1), n_envs, self._width)
+            with one_thread(True):
+                block = self.mlp.head.noise(max(_NOISE_BLOCK // max(n_envs * self._width, 32), 1), n_envs, self._width)
+            yield from block
 
     def act(self, observations: Any, noise: np.ndarray | None, masks: np.ndarray | None) -> np.ndarray:
         latent, last = self._step(self._features(observations))

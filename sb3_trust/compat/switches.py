@@ -1,11 +1,13 @@
 """Settings of torch and SB3 that we change for the length of a block."""
 
 import contextlib
+import functools
 import threading
 from collections.abc import Iterator
 from typing import Any
 
 import torch as th
+from threadpoolctl import ThreadpoolController
 
 _lock = threading.Lock()
 _covered: dict[tuple[int, str], list[Any]] = {}
@@ -62,9 +64,34 @@ class _Threads:
 _THREADS = _Threads()
 
 
-def one_thread(wanted: bool) -> contextlib.AbstractContextManager[None]:
+class _BlasThreads:
+    @functools.cached_property
+    def _libraries(self) -> list[Any]:
+        return ThreadpoolController().select(user_api="blas").lib_controllers
+
+    @property
+    def counts(self) -> list[int]:
+        return [library.num_threads for library in self._libraries]
+
+    @counts.setter
+    def counts(self, counts: list[int]) -> None:
+        for library, count in zip(self._libraries, counts, strict=True):
+            library.set_num_threads(count)
+
+
+_BLAS = _BlasThreads()
+
+
+def one_numpy_thread(wanted: bool) -> contextlib.AbstractContextManager[None]:
+    return setting(_BLAS, "counts", [1] * len(_BLAS.counts)) if wanted else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def one_thread(wanted: bool) -> Iterator[None]:
     """On small tensors more threads gain nothing, and on a busy machine they spend most of their time waiting."""
-    return setting(_THREADS, "count", 1) if wanted and th.get_num_threads() > 1 else contextlib.nullcontext()
+    in_torch = setting(_THREADS, "count", 1) if wanted and th.get_num_threads() > 1 else contextlib.nullcontext()
+    with in_torch, one_numpy_thread(wanted):
+        yield
 
 
 @contextlib.contextmanager
