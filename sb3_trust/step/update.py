@@ -17,10 +17,9 @@ from sb3_trust.networks.families import Gaussian, Hybrid
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings
 from sb3_trust.rollout import buffers
-from sb3_trust.rollout.buffers import Collected, as_rows
+from sb3_trust.rollout.buffers import Collected
 from sb3_trust.rollout.replay import Replay
 from sb3_trust.rollout.sequences import Sequences
-from sb3_trust.rollout.sums import standardized
 from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.step import prepare
 from sb3_trust.step.constraints import Constraints
@@ -200,15 +199,18 @@ class Update:
 
     def _is_stuck(self, replay: Replay) -> bool:
         """Whether no episode finds a way out, and the rewards only charge for time, or early in a run for effort."""
-        space, rewards = self.model.action_space, replay.rewards["reward"][replay.first :].ravel()
+        space, rewards = self.model.action_space, replay.rewards["reward"][replay.first :]
         if not self.rewards.has_signal:
             return self.rewards.last is not None and self.rewards.last < 0
         if self.n_rollouts >= EFFORT_UPDATES or not isinstance(space, spaces.Box):
             return False
         stuck = rewards.max() <= 0 and not (replay.arrays["dones"] & ~replay.arrays["truncated"]).any()
-        if stuck:
-            actions = as_rows(replay.arrays["actions"][replay.first :]).clip(space.low.ravel(), space.high.ravel())
-            stuck = standardized(rewards) @ standardized(np.square(actions).sum(1)) < -0.95 * len(rewards)
+        if stuck:  # The price of effort may drift, as under VecNormalize. Any other term would make it jump.
+            effort = np.square(
+                replay.arrays["actions"][replay.first :].clip(space.low.ravel(), space.high.ravel())
+            ).sum(2)
+            prices = np.log(np.maximum(-rewards, 1e-30) / np.maximum(effort, 1e-30))
+            stuck = len(prices) > 1 and np.quantile(np.abs(np.diff(prices, axis=0)), 0.9) < 0.02
         return not self.world.any(not stuck)
 
     def _silence(self) -> str | None:

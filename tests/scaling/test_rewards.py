@@ -82,3 +82,14 @@ def test_a_charge_for_effort_alone_does_not_teach_it_to_stand_still():
 def test_values_without_a_discount_or_an_end_grow_only_by_the_rewards():
     model = make(env=Toy(horizon=50), gamma=1.0).learn(640)
     assert typical_value(model) < 640
+
+
+def test_a_large_charge_for_effort_beside_a_task_is_learned_from(cls):
+    class Effort(gym.Wrapper):
+        def step(self, action):
+            observation, reward, *rest = super().step(action)
+            return observation, reward / 100 - float(action @ action), *rest
+
+    model = make(cls, env=Effort(gym.make("Pendulum-v1")), n_steps=256)
+    before = model.policy.log_std.item()
+    assert model.learn(2560).policy.log_std.item() < before - 0.3
