@@ -60,6 +60,18 @@ class Extractor(BaseFeaturesExtractor):
         return self.layers(observations)
 
 
+class Strain(gym.Wrapper):
+    """HalfCheetah with a cost that its first policy is well over, so that every step is a constrained one."""
+
+    def __init__(self):
+        super().__init__(gym.make("HalfCheetah-v5"))
+
+    def step(self, action):
+        *result, info = super().step(action)
+        info["cost"] = float(abs(action[0]) > 0.3)
+        return *result, info
+
+
 class OwnCallback(BaseCallback):
     def _on_step(self):
         self.logger.record_mean("custom/value", self.locals["values"].mean().item())
@@ -93,6 +105,7 @@ MIXED = spaces.Dict({"position": VECTOR, "mode": spaces.Discrete(5)})
 CELLS = {
     "cartpole": Cell("CartPole-v1", steps=40_960),
     "halfcheetah": Cell("HalfCheetah-v5", steps=40_960),
+    "cost_limit": Cell(Strain, steps=40_960, kwargs={"cost_limit": 100}, peers=()),
     "pendulum": Cell(),
     "one_thread": Cell(threads=1),
     "8_envs": Cell(n_envs=8),

@@ -5,33 +5,38 @@ python -m benchmarks.distributed
 
 import json
 import os
-import statistics
 import subprocess
 import sys
 import time
-from unittest import mock
+
+import torch as th
+import torch.distributed as dist
 
 import sb3_trust
-from sb3_trust.distributed.world import Ranks
+from sb3_trust.distributed.world import join
 
 ALGORITHMS = ("TRPO", "NPG", "AdaptiveKLPPO")
-STEPS_PER_RANK = 30_720
-ROUNDS = 3
+STEPS_PER_RANK = 20_480
+
+
+def microseconds(reduce, tensor, count=500):
+    start = time.perf_counter()
+    for _ in range(count):
+        reduce(tensor)
+    return round((time.perf_counter() - start) / count * 1e6)
 
 
 def work():
-    """An ordinary training script, which also counts the reductions of one update."""
-    results = {}
+    """An ordinary training script. On two ranks it also times our reduction of a gradient, and torch's."""
+    results, world = {}, join(th.device("cpu"))
     for name in ALGORITHMS:
         model = getattr(sb3_trust, name)("MlpPolicy", "HalfCheetah-v5", seed=0, device="cpu").learn(4096)
-        with mock.patch.object(Ranks, "_sum", autospec=True, side_effect=Ranks._sum) as reductions:
-            model.learn(1, reset_num_timesteps=False)
-        sizes = [call.args[1].nbytes for call in reductions.call_args_list]
-        start = time.perf_counter()
-        model.learn(STEPS_PER_RANK * int(os.environ.get("WORLD_SIZE", 1)))
-        rate = model.num_timesteps / (time.perf_counter() - start)
-        results[name] = {"rate": rate, "reductions": len(sizes), "bytes": sum(sizes), "largest": max(sizes, default=0)}
-    if os.environ.get("RANK", "0") == "0":
+        before, start = model.num_timesteps, time.perf_counter()
+        model.learn(STEPS_PER_RANK * world.size, reset_num_timesteps=False)
+        results[name] = (model.num_timesteps - before) / (time.perf_counter() - start)
+    if world.size > 1:
+        results["reductions"] = [microseconds(reduce, th.zeros(6000)) for reduce in (world.mean, dist.all_reduce)]
+    if world.rank == 0:
         print(json.dumps(results))
 
 
@@ -46,8 +51,7 @@ def launch(*launcher):
 if __name__ == "__main__" and sys.argv[1:] == ["work"]:
     work()
 elif __name__ == "__main__":
-    rounds = [(launch(), launch("-m", "torch.distributed.run", "--nproc-per-node=2")) for _ in range(ROUNDS)]
+    one, two = launch(), launch("-m", "torch.distributed.run", "--nproc-per-node=2")
     for name in ALGORITHMS:
-        one, two = (statistics.median(pair[index][name]["rate"] for pair in rounds) for index in (0, 1))
-        traffic = {key: value for key, value in rounds[0][1][name].items() if key != "rate"}
-        print(f"{name}: {one:,.0f} steps/s alone, {two:,.0f} on two ranks, {two / one:.2f}x; each update: {traffic}")
+        print(f"{name}: {one[name]:,.0f} steps/s alone, {two[name]:,.0f} on two ranks, {two[name] / one[name]:.2f}x")
+    print("A reduction of 24 kB takes {} µs; torch's all_reduce takes {} µs".format(*two["reductions"]))

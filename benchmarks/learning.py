@@ -94,8 +94,11 @@ def show(records):
 
 
 def show_costs(records):
-    """The mean excess is over the hundredths of a run, of the mean episode cost in each."""
-    print(tables.runs(records).set_index(["env", "algo", "seed"]).filter(regex="final_return|cost").round(1))
+    """The excess is by how much an episode's cost is over the limit, on average over the curve of a run."""
+    keys = ["env", "algo", "seed"]
+    runs, curves = tables.runs(records).set_index(keys), tables.curves(records).set_index(keys)
+    runs["excess"] = (curves["info/cost"] - runs["limit/cost"]).clip(lower=0).groupby(keys).mean()
+    print(runs[["final_return", "info/cost", "limit/cost", "excess"]].round(2).to_string())
 
 
 if __name__ == "__main__":
