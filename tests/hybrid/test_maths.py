@@ -46,7 +46,7 @@ def test_the_gradient_and_the_fisher_products(policy, space, fast_path):
     product = th.autograd.functional.vhp(lambda x: state_kls(old, dense(x)).mean(), theta, direction)[1]
     with model._all_or_nothing() as update:
         region = update.begin(model._network, 0.01)
-        region.aim(update.objective(model.ent_coef))
+        region.set_objective(update.objective(model.ent_coef))
         quadratic = QuadraticModel(region, Coordinates(), 1)
         close(quadratic.gradient(region.objective), gradient, 1e-4)
         close(quadratic.fisher_product(direction), product, 1e-4)
