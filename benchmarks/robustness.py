@@ -183,9 +183,9 @@ def read(path):
 
 
 def table(runs):
-    """The mean over seeds, and the worst seed."""
-    scores = pd.DataFrame(runs).groupby(["case", "algo"])["score"]
-    cells = {key: "{:.3g} ({:.3g})".format(group.mean(), group.min()) for key, group in scores}  # noqa: UP032
+    """The mean over seeds."""
+    means = pd.DataFrame(runs).groupby(["case", "algo"])["score"].mean()
+    cells = {key: f"{mean:,.0f}" if abs(mean) >= 100 else f"{mean:.3g}" for key, mean in means.items()}
     rows = [[case, *(cells.get((case, algo), "") for algo in ALGORITHMS)] for case in CASES]
     return "\n".join(f"| {' | '.join(row)} |" for row in [["", *ALGORITHMS], ["---"] * 5, *rows] if any(row[1:]))
 
