@@ -141,8 +141,11 @@ class FastActor(PolicyActor):
         if not (self._own_buffer and self._whole) or self._weights.displacement():
             return
         rollout, network = read(buffer, self._device), MlpNetwork(self._runner.mlp)
+        # Small results kept between a CNN's large activations would fragment the heap.
+        results, chunks = th.empty(2, rollout.size), rollout.chunks(network.chunk)
         with th.no_grad(), unvalidated():
-            results = zip(*map(network.evaluate, rollout.chunks(network.chunk)), strict=True)
-        for index, (target, chunks) in enumerate(zip((buffer.values, buffer.log_probs), results, strict=True)):
+            for out, chunk in zip(results.tensor_split(len(chunks), 1), chunks, strict=True):
+                out[0], out[1] = (result.flatten() for result in network.evaluate(chunk))
+        for index, target in enumerate((buffer.values, buffer.log_probs)):
             unedited = target == [pair[index] for pair in self._computed[: len(target)]] if self._eager else True
-            np.copyto(target, th.cat(chunks).numpy().reshape(target.shape), where=unedited)
+            np.copyto(target, results[index].numpy().reshape(target.shape), where=unedited)

@@ -31,7 +31,8 @@ class ValueLoss:
     ) -> None:
         self._network, self._targets, self._coef, self._clip = network, targets, coef, clip
         self.unit, self.largest = (1.0, math.inf) if unit is None else (unit, OUTLIER)
-        self._errors: list[th.Tensor] = []
+        # Summed in place: small tensors kept between a CNN's large ones would stop their memory from being reused.
+        self._squares, self._count = targets.new_zeros((), dtype=th.float64), 0
 
     def add_gradient(self, batch: Batch, scale: float, into: Parts) -> None:
         if batch.earlier:
@@ -43,13 +44,15 @@ class ValueLoss:
             old = batch.take(batch.rollout.columns["values"])
             error = old + (values - old).clamp(-self._clip, self._clip) - targets
             slope = error * ((values - old).abs() <= self._clip)
-        self._errors.append(error)
+        self._squares += error.double().square_().sum()
+        self._count += len(error)
         forward.pull(slope.clamp(-largest, largest).mul_(2 * self._coef * scale / self.unit**2).view(-1, 1), into)
 
     def mean(self, rollout: Rollout, world: World) -> float:
         """The squared error over all minibatches, in the reward's units. With no fit, that of the collected values."""
-        errors = th.cat(self._errors) if self._errors else rollout.newest("values") - rollout.newest("returns")
-        return float(world.mean(errors.double().square().mean()))
+        if self._count:
+            return float(world.mean(self._squares / self._count))
+        return float(world.mean((rollout.newest("values") - rollout.newest("returns")).double().square().mean()))
 
 
 class Critic(NamedTuple):

@@ -72,21 +72,20 @@ class TrustRegion:
 
     def _measure(self, outputs: Callable[[Batch], th.Tensor]) -> Position:
         terms = self.objective.terms
-        largest, sums = [], th.zeros(4 + len(terms), dtype=th.float64, device=self.rollout.device)
+        sums = th.zeros(4 + len(terms), dtype=th.float64, device=self.rollout.device)
+        largest = sums.new_zeros(1)
         for batch in self.chunks:
             point = Point(self.old, batch, outputs(batch).double())
             ratio, kl = point.ratio, Divergence().values(point)
             columns = [kl, ratio - 1 - point.log_ratio, ratio, ratio**2, *(x.values(point) for _, x in terms.values())]
             sums += th.stack(columns).sum(1)
-            largest.append(kl.max())
+            th.maximum(largest, kl.max(), out=largest)
         for batch in self.reused_chunks if terms else ():
             point = Point(self.old, batch, outputs(batch).double())
             for index, (_, term) in enumerate(terms.values(), start=4):
                 if applies(term, batch):
                     sums[index] += term.values(point).sum()
-        ranks = (
-            self.world.stack(th.cat([th.stack(largest).amax(0, keepdim=True), sums / self.rollout.size])).cpu().numpy()
-        )
+        ranks = self.world.stack(th.cat([largest, sums / self.rollout.size])).cpu().numpy()
         kl, approx_kl, first, second, *means = ranks[:, 1:].mean(0).tolist()
         return Position(
             terms=dict(zip(terms, means, strict=True)),

@@ -18,6 +18,7 @@ from torch import nn
 
 from sb3_trust import TRPO
 from sb3_trust.compat import stock
+from sb3_trust.rollout.data import Rollout
 from tests.support import (
     HEADS,
     OBSERVATIONS,
@@ -48,6 +49,14 @@ def test_stored_values_and_log_probs_are_the_torch_policys(head, observation, wa
     values, log_probs, _ = model.policy.evaluate_actions(batch.observations, actions)
     th.testing.assert_close(batch.old_values, values.flatten(), atol=1e-5, rtol=1e-5)
     th.testing.assert_close(batch.old_log_prob, log_probs, atol=1e-3, rtol=1e-4)
+
+
+def test_stored_values_are_right_when_the_rollout_is_cut_into_uneven_chunks(monkeypatch):
+    chunks = Rollout.chunks
+    monkeypatch.setattr(Rollout, "chunks", lambda rollout, _: chunks(rollout, 7))
+    model = collect(shake(make(TRPO, "box", OBSERVATIONS["vector"], n_steps=131)))
+    batch = next(model.rollout_buffer.get())
+    th.testing.assert_close(batch.old_values, model.policy.predict_values(batch.observations).flatten())
 
 
 @pytest.mark.parametrize("observation", OBSERVATIONS)
