@@ -45,6 +45,11 @@ class Replay:
         finals = _zipped(stacked, observations, *collected.final_observations)
         return cls(observations, arrays, rewards, finals, _zipped(stacked, observations, collected.next_observations))
 
+    @property
+    def terminated(self) -> np.ndarray:
+        """Where an episode ended for good, and did not just run out of time."""
+        return self.arrays["dones"] & ~self.arrays["truncated"]
+
     def after(self, earlier: "Replay | None", rollouts: int) -> "Replay":
         """This rollout, behind those that led up to it, as far as makes this many in all."""
         steps = len(self.arrays["dones"])

@@ -116,9 +116,8 @@ def estimate(
     bias = critic.free_bias() if epochs else None
     if critic.unit and bias is not None:
         # At a long horizon, targets follow the values' common level so closely that a fit would barely move it.
-        terminal = replay.arrays["dones"] & ~replay.arrays["truncated"]
         # How much each correction falls when every value rises by 1.
-        lost = discounted_sums(cuts * np.where(terminal, 1, 1 - gamma), traces)
+        lost = discounted_sums(cuts * np.where(replay.terminated, 1, 1 - gamma), traces)
         recent, largest = np.arange(len(cuts), dtype=float) + 1, 5 * critic.unit
         sums = th.tensor(
             [(recent @ x).sum() / recent.sum() / cuts.shape[1] for x in (corrections.clip(-largest, largest), lost)]

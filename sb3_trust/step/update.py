@@ -204,7 +204,7 @@ class Update:
             return self.rewards.last is not None and self.rewards.last < 0
         if self.n_rollouts >= EFFORT_UPDATES or not isinstance(space, spaces.Box):
             return False
-        stuck = rewards.max() <= 0 and not (replay.arrays["dones"] & ~replay.arrays["truncated"]).any()
+        stuck = rewards.max() <= 0 and not replay.terminated.any()
         if stuck:  # The price of effort may drift, as under VecNormalize. Any other term would make it jump.
             effort = np.square(
                 replay.arrays["actions"][replay.first :].clip(space.low.ravel(), space.high.ravel())
