@@ -26,6 +26,7 @@ from sb3_trust.arguments import ArgumentError, arguments, check_arguments, curre
 from sb3_trust.collect.collector import Collector
 from sb3_trust.compat import building, zips
 from sb3_trust.compat.cost_critics import build_cost_critic, saved_state
+from sb3_trust.compat.infos import quick_infos
 from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
 from sb3_trust.compat.switches import one_numpy_thread, one_thread, same_noise, unvalidated
@@ -45,6 +46,7 @@ from sb3_trust.step.constraints import Constraints
 from sb3_trust.step.limits import Limits
 from sb3_trust.step.reference import frozen_copy, is_frozen
 from sb3_trust.step.update import Update
+from sb3_trust.vector.adapter import innermost
 
 Self = TypeVar("Self", bound="TrustRegionAlgorithm")
 
@@ -262,7 +264,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self._trying_noise = self._radius_search is not None
         collect = functools.partial(super().collect_rollouts, env, callback, rollout_buffer, n_rollout_steps)
-        with one_numpy_thread(self.n_envs > 1 and defaults.is_small(self.policy)):
+        with one_numpy_thread(self.n_envs > 1 and defaults.is_small(self.policy)), quick_infos(innermost(env)):
             finished = self._shared_run.rollout(collect) if self._shared_run else collect()
         self._episodes_go_on &= finished
         if search := self._radius_search:

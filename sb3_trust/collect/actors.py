@@ -10,6 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from sb3_trust.collect.runner import MlpRunner
 from sb3_trust.compat.callbacks import on_step_with_distribution, set_distribution
 from sb3_trust.compat.switches import unvalidated, without_onednn
+from sb3_trust.networks.acted import Acted
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.parameters import Checkpoint
 from sb3_trust.rollout.buffers import read
@@ -27,6 +28,8 @@ class Situation(NamedTuple):
 
 class PolicyActor:
     """Calls the policy and the buffer as SB3 does."""
+
+    acted: Acted | None = None
 
     def __init__(self, policy: Any) -> None:
         self.policy, self._device = policy, policy.device
@@ -84,18 +87,23 @@ class FastActor(PolicyActor):
     and one that just looks leaves a seeded run exactly as it was.
     """
 
-    def __init__(self, runner: MlpRunner, n_envs: int, watching: bool, own_buffer: bool, whole: bool) -> None:
+    def __init__(
+        self, runner: MlpRunner, n_envs: int, n_steps: int, watching: bool, own_buffer: bool, whole: bool
+    ) -> None:
         super().__init__(runner.mlp.policy)
         self._runner, self._noises = runner, runner.noises(n_envs)
         self._eager, self._own_buffer, self._whole = watching or not own_buffer, own_buffer, whole
         self._weights = Checkpoint(self.policy.parameters() if watching else ())
         self._computed: list[tuple[np.ndarray, np.ndarray]] = []
+        self.acted = None if runner.mlp.flat else Acted(self.policy, n_steps * n_envs)
 
     def is_current(self, policy: Any) -> bool:
         return not self._eager or self._runner.mlp.structure.describes(policy)
 
     def step(self, now: Situation) -> tuple[Any, np.ndarray, Any, Any, Any]:
         actions = self._runner.act(now.observations, next(self._noises), now.masks)
+        if self.acted:
+            self.acted.add(now.observations, self._runner.outputs(now.masks))
         if not self._eager:
             return None, actions, None, None, None
         self._latent, self._masks = self._runner.latent, now.masks
@@ -143,9 +151,10 @@ class FastActor(PolicyActor):
         rollout, network = read(buffer, self._device), MlpNetwork(self._runner.mlp)
         # Small results kept between a CNN's large activations would fragment the heap.
         results, chunks = th.empty(2, rollout.size), rollout.chunks(network.chunk)
+        known = self.acted.outputs(rollout.observations) if self.acted else None
         with th.no_grad(), unvalidated():
             for out, chunk in zip(results.tensor_split(len(chunks), 1), chunks, strict=True):
-                out[0], out[1] = (result.flatten() for result in network.evaluate(chunk))
+                out[0], out[1] = (result.flatten() for result in network.evaluate(chunk, known))
         for index, target in enumerate((buffer.values, buffer.log_probs)):
             unedited = target == [pair[index] for pair in self._computed[: len(target)]] if self._eager else True
             np.copyto(target, results[index].numpy().reshape(target.shape), where=unedited)

@@ -1,11 +1,11 @@
 """SB3's algorithm, with our collection loop and our ``predict``."""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.type_aliases import GymEnv
@@ -128,14 +128,15 @@ class Collector(OnPolicyAlgorithm):
         return masks if len(masks) == count else masks.repeat(count, axis=0)
 
     def _actor(self, buffer: Any, n_steps: int, watching: bool, whole: bool) -> PolicyActor:
-        for name, parameter in self.policy.named_parameters():
-            if not is_lazy(parameter) and not math.isfinite(parameter.detach().abs().sum()):
+        sums = {name: p.detach().sum() for name, p in self.policy.named_parameters() if not is_lazy(p)}
+        for name, finite in zip(sums, th.stack(list(sums.values())).isfinite().tolist(), strict=True):
+            if not finite:
                 raise ValueError(f"The policy cannot act: its parameter {name} is not finite.")
         if (runner := self._choose_runner(self._last_obs)) is None:
             return PolicyActor(self.policy)
         stock = type(buffer) is buffer_class(self.policy)
         own_buffer = stock and "add" not in vars(buffer) and buffer.buffer_size == n_steps
-        return FastActor(runner, self.n_envs, watching, own_buffer, whole)
+        return FastActor(runner, self.n_envs, n_steps, watching, own_buffer, whole)
 
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         """Fill the buffer and compute its advantages. Returns False at once if a callback says stop.
@@ -219,7 +220,7 @@ class Collector(OnPolicyAlgorithm):
         compute_advantages(rollout_buffer, values, dones)
         self._collected = Collected.of(
             rollout_buffer, new_obs, dones, truncations, dict(zip(cost_keys, costs.T, strict=True))
-        )
+        )._replace(acted=actor.acted)
         callback.update_locals(locals())
         callback.on_rollout_end()
         return True

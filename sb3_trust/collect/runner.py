@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch as th
 from gymnasium import spaces
 
 from sb3_trust.collect.actions import env_actions
@@ -41,6 +42,12 @@ class MlpRunner:
         actions = self._act(latent, last, noise, masks)
         self.latent, self._last = latent, last
         return actions if actions.shape[1:] == self._shape else actions.reshape(-1, *self._shape)
+
+    def outputs(self, masks: np.ndarray | None) -> th.Tensor:
+        """The distribution that ``act`` just drew from."""
+        with th.no_grad():
+            trace = [th.from_numpy(self.latent), th.from_numpy(self._last)]
+            return self.mlp.head.outputs(trace, None if masks is None else th.from_numpy(masks))
 
     def log_probs(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """Of the actions that ``act`` just returned."""

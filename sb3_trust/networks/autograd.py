@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch as th
+from stable_baselines3.common.torch_layers import MlpExtractor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sb3_trust.compat.switches import without_onednn
+from sb3_trust.compat.stock import runs_stock_code
+from sb3_trust.compat.switches import setting, without_onednn
 from sb3_trust.distributed.world import World
 from sb3_trust.networks.calls import calls_for
+from sb3_trust.networks.convolutions import LeanConvolutions
 from sb3_trust.networks.custom import family_of
 from sb3_trust.networks.network import BYTES_PER_OUTPUT, Findings, Pass, Push, chunk_size
 from sb3_trust.networks.parameters import Checkpoint, Parts, state_tensors
@@ -19,12 +22,14 @@ from sb3_trust.rollout.data import Batch, Rollout, leaves
 class AutogradNetwork:
     """Finds the parameters and the chunk size by running the policy on a few samples. Names play no part."""
 
-    critic_is_apart = False
-
     def __init__(self, policy: Any, rollout: Rollout, world: World, findings: Findings) -> None:
         self.policy, self.calls, self._findings = policy, calls_for(policy, rollout), findings
         self.calls.check_distribution(rollout)
         self.family = family_of(self.calls.recorded(self.calls.distribution, rollout.probe(2)))
+        self.is_slow_to_linearize = self.calls.has_convolutions or self.calls.has_rnn
+        if "channels last" not in findings:
+            findings["channels last"] = self.calls.has_convolutions and self._takes_channels_last(rollout.probe(2))
+        self.calls.channels_last = findings["channels last"]
         if "chunk" not in findings:
             findings["chunk"] = chunk_size(self._bytes_per_sample(rollout.probe(8)), rollout.device)
         self.chunk: int = findings["chunk"]
@@ -36,6 +41,12 @@ class AutogradNetwork:
         uses = list(zip(self.calls.trainable, *findings["uses"], strict=True))
         self.actor_parameters = [parameter for parameter, actor, _ in uses if actor]
         self.critic_parameters = [parameter for parameter, actor, critic in uses if critic and not actor]
+        stock = runs_stock_code(policy) and type(policy.mlp_extractor) is MlpExtractor
+        self.critic_is_apart = stock and set(self.critic_parameters).isdisjoint(
+            parameter
+            for part in (policy.pi_features_extractor, policy.mlp_extractor.policy_net, policy.action_net)
+            for parameter in part.parameters()
+        )
 
     def outputs(self, batch: Batch) -> th.Tensor:
         with self.calls.same_noise(batch):
@@ -43,6 +54,16 @@ class AutogradNetwork:
 
     def values(self, batch: Batch) -> th.Tensor:
         return batch.unpadded(self.calls.values(batch).reshape(-1, 1))
+
+    def _takes_channels_last(self, batch: Batch) -> bool:
+        """An extractor that flattens with ``view`` does not."""
+        expected = self.outputs(batch), self.values(batch)
+        try:
+            with setting(self.calls, "channels_last", True):
+                th.testing.assert_close((self.outputs(batch), self.values(batch)), expected, rtol=1e-3, atol=1e-3)
+        except (AssertionError, RuntimeError):
+            return False
+        return True
 
     def _bytes_per_sample(self, batch: Batch) -> float:
         weights, kept = {tensor.untyped_storage().data_ptr() for tensor in state_tensors(self.policy)}, {}
@@ -91,7 +112,7 @@ class AutogradNetwork:
 
     def _exact(self, batch: Batch) -> tuple[Pass, Push]:
         """Jᵀu is linear in u, so differentiating it in u gives Jv."""
-        with self._plain_kernels():
+        with self._plain_kernels(), LeanConvolutions() if self.calls.has_convolutions else contextlib.nullcontext():
             outputs = self.calls.recorded(self.outputs, batch)
         u = th.zeros_like(outputs, requires_grad=True)
         pulled = th.autograd.grad(outputs, self.actor_parameters, u, create_graph=True, allow_unused=True)

@@ -10,8 +10,9 @@ from torch import nn
 
 from sb3_trust.compat.stock import is_stock
 from sb3_trust.compat.switches import same_noise, setting
+from sb3_trust.networks.convolutions import channels_last
 from sb3_trust.networks.parameters import Parts
-from sb3_trust.rollout.data import Batch, Rollout
+from sb3_trust.rollout.data import Batch, Rollout, map_observations
 from sb3_trust.rollout.sequences import Sequences, States
 
 T = TypeVar("T")
@@ -24,6 +25,11 @@ class PolicyCalls:
         self.policy = policy
         self.trainable: list[th.Tensor] = [p for p in policy.parameters() if p.requires_grad]
         self.has_rnn = any(isinstance(module, nn.RNNBase) for module in policy.modules())
+        self.has_convolutions = any(isinstance(module, nn.Conv2d) for module in policy.modules())
+        self.channels_last = False
+
+    def _inputs(self, batch: Batch) -> Any:
+        return map_observations(channels_last, batch.tensors()) if self.channels_last else batch.tensors()
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         """What ``evaluate_actions`` takes besides observations and actions."""
@@ -36,7 +42,7 @@ class PolicyCalls:
 
     def evaluate_actions(self, batch: Batch) -> tuple[th.Tensor, th.Tensor, th.Tensor | None]:
         """Values, log-probabilities and entropies."""
-        return self.policy.evaluate_actions(batch.tensors(), self.actions(batch), **self.arguments(batch))[:3]
+        return self.policy.evaluate_actions(self._inputs(batch), self.actions(batch), **self.arguments(batch))[:3]
 
     def distribution(self, batch: Batch) -> Distribution:
         inherited = is_stock(self.policy, "get_distribution") or not hasattr(self.policy, "get_distribution")
@@ -44,10 +50,10 @@ class PolicyCalls:
             # Written for PPO, which never calls get_distribution: the inherited one may not be what acts.
             self.evaluate_actions(batch)
             return self.policy.action_dist
-        return self.policy.get_distribution(batch.tensors(), **self.arguments(batch))
+        return self.policy.get_distribution(self._inputs(batch), **self.arguments(batch))
 
     def values(self, batch: Batch) -> th.Tensor:
-        return self.policy.predict_values(batch.tensors())
+        return self.policy.predict_values(self._inputs(batch))
 
     def has_own_entropy(self) -> bool:
         distribution = getattr(self.policy, "action_dist", None)
@@ -130,10 +136,11 @@ class RecurrentCalls(PolicyCalls):
                 states[0][:, position], states[1][:, position] = self._carried[row]
         return states
 
-    @staticmethod
-    def _starts(batch: Batch) -> th.Tensor:
+    def _starts(self, batch: Batch) -> th.Tensor:
         # With no episode start inside a sequence, sb3-contrib makes one LSTM call instead of one per step.
-        return th.zeros(batch.inputs.size, device=batch.rollout.device)
+        # It only tests them for zero, which on a GPU would make it wait.
+        stock = is_stock(self.policy, "_process_sequence", "get_distribution", "predict_values", "evaluate_actions")
+        return th.zeros(batch.inputs.size, device="cpu" if stock else batch.rollout.device)
 
     def arguments(self, batch: Batch) -> dict[str, Any]:
         from sb3_contrib.common.recurrent.type_aliases import RNNStates
@@ -142,14 +149,16 @@ class RecurrentCalls(PolicyCalls):
         return super().arguments(batch) | {"lstm_states": states, "episode_starts": self._starts(batch)}
 
     def distribution(self, batch: Batch) -> Distribution:
-        inputs = batch.tensors(), self._actor_states(batch), self._starts(batch)
+        inputs = self._inputs(batch), self._actor_states(batch), self._starts(batch)
         distribution, (hidden, cell) = self.policy.get_distribution(*inputs, **super().arguments(batch))
         if (following := batch.rollout.following(batch)) is not None:
             self._carried[following] = hidden[:, 0].detach(), cell[:, 0].detach()
         return distribution
 
     def values(self, batch: Batch) -> th.Tensor:
-        return self.policy.predict_values(batch.tensors(), batch.rollout.first_states("vf", batch), self._starts(batch))
+        return self.policy.predict_values(
+            self._inputs(batch), batch.rollout.first_states("vf", batch), self._starts(batch)
+        )
 
     def check_distribution(self, rollout: Rollout) -> None:
         """RecurrentPPO's ``predict`` goes through ``get_distribution``, so a recurrent policy keeps that true."""

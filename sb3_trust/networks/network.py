@@ -10,9 +10,11 @@ from sb3_trust.networks.families import Family
 from sb3_trust.networks.parameters import Parts
 from sb3_trust.rollout.data import Batch
 
-CHUNK_BYTES = {"cpu": 24 << 20, "cuda": 1 << 30}
+CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 """What one chunk may keep for its backward pass: to suit a CPU's cache, or to keep a GPU busy."""
 MAX_CHUNK = {"cpu": 4096, "cuda": 1 << 18}
+KEPT_BYTES = 32 << 20
+"""The actor's outputs for a rollout are kept up to this size. Beyond it they are computed again."""
 BYTES_PER_OUTPUT = 32
 """Each output of the actor passes through several arrays of double precision."""
 
@@ -39,6 +41,8 @@ class Network(Protocol):
     """All other trainable parameters that the value depends on."""
     critic_is_apart: bool
     """Whether it is certain that changing ``critic_parameters`` leaves the action distribution as it is."""
+    is_slow_to_linearize: bool
+    """Whether Jv costs several passes, as it does through a convolution or an LSTM."""
     chunk: int
     """How many samples fit in memory at once."""
 

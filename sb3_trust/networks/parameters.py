@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -58,11 +59,12 @@ class Checkpoint:
 
     def displacement(self) -> Parts:
         """How far the floating-point tensors are from here now. Those that did not move are left out."""
-        return {
-            tensor: tensor.detach() - value
-            for tensor, value in self.values.items()
-            if (tensor.is_floating_point() or tensor.is_complex()) and not th.equal(tensor, value)
-        }
+        pairs = [(x, value) for x, value in self.values.items() if x.is_floating_point() or x.is_complex()]
+        if not pairs or pairs[0][0].is_cpu:
+            moved = [not th.equal(*pair) for pair in pairs]
+        else:  # One read from the device for them all.
+            moved = th.stack([th.ne(*pair).any() for pair in pairs]).tolist()
+        return {tensor: tensor.detach() - value for tensor, value in itertools.compress(pairs, moved)}
 
     def move(self, step: Parts, fraction: float) -> None:
         """Go to ``fraction * step`` from here; at 0, exactly here, whatever ``step`` holds."""

@@ -30,6 +30,8 @@ class Collected(NamedTuple):
     advantages: np.ndarray
     """As GAE gave them, before any callback saw them."""
     returns: np.ndarray
+    acted: Any = None
+    """The actor's outputs at each step, where they were kept."""
 
     @classmethod
     def of(
@@ -91,9 +93,9 @@ def episode_starts(buffer: Any) -> np.ndarray:
 
 
 def write(buffer: Any, advantages: th.Tensor, returns: th.Tensor) -> None:
-    for name, column in (("advantages", advantages), ("returns", returns)):
+    for name, column in zip(("advantages", "returns"), th.stack([advantages, returns]).cpu().numpy(), strict=True):
         target = by_step(buffer, getattr(buffer, name))
-        target[...] = column.cpu().numpy().reshape(target.shape)
+        target[...] = column.reshape(target.shape)
 
 
 def keeps_order(buffer: Any) -> bool:

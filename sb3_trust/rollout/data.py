@@ -98,7 +98,10 @@ class Rollout:
     def cut(self, rows: np.ndarray, chunk: int, earlier: bool = False) -> list[Batch]:
         """These rows, in batches of at most ``chunk``."""
         parts = [rows] if len(rows) <= chunk else np.array_split(rows, math.ceil(len(rows) / chunk))
-        return [Batch(self, th.as_tensor(part, device=self.device), part, None, earlier) for part in parts if len(part)]
+        return [Batch(self, self._indices(part), part, None, earlier) for part in parts if len(part)]
+
+    def _indices(self, rows: np.ndarray) -> th.Tensor:
+        return th.as_tensor(rows).to(self.device, non_blocking=True)
 
     def probe(self, count: int) -> Batch:
         """At most ``count`` samples in one batch, to try the policy on."""

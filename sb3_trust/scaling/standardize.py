@@ -136,7 +136,7 @@ def scale_values(
     If it ``may_move``, an untrained value head starts in that unit. And a critic whose values are far larger than
     the rewards can explain, as after a wild reward or a change of unit, is scaled back together with its targets.
     """
-    table = np.stack([columns[name].cpu().numpy() for name in ("returns", "values")]).astype(np.float64)
+    table = th.stack([columns["returns"], columns["values"]]).cpu().numpy().astype(np.float64)
     newest = summary(without_outliers(table.T), world)
     head: Any = getattr(policy, "value_net", None)
     size = float(np.hypot(*newest[:, 1]))

@@ -42,7 +42,8 @@ def descend(
             part if part.dtype == parameter.dtype and parameter.is_contiguous() else th.empty_like(parameter)
         )
     grads: list[Any] = [(parameter, parameter.grad, part) for parameter, part in gradient.parts.items()]
-    step = stepper(optimizer, parameters)
+    step, names = stepper(optimizer, parameters), " and the ".join(losses)
+    witness = gradient if gradient.flat.is_cpu else vector(parameters, gradient.flat.device)
     for minibatch in minibatches:
         gradient.flat.zero_()
         scale = 1 / sum(len(batch.rows) for batch in minibatch if not batch.earlier)
@@ -51,10 +52,12 @@ def descend(
                 add_gradient(batch, scale, gradient.parts)
         world.mean(gradient.flat)
         gradient_to_standard()
-        norm = math.sqrt(gradient.flat.dot(gradient.flat))
-        if not math.isfinite(norm):
-            require_finite_gradient(gradient, network.policy, " and the ".join(losses))
-        if norm > max_grad_norm:
+        if not gradient.flat.is_cpu:  # Reading the norm would wait for the GPU, so the first bad gradient is kept.
+            witness.flat.copy_(gradient.flat.where(witness.flat.isfinite().all(), witness.flat))
+            gradient.flat.mul_((max_grad_norm / gradient.flat.norm()).clamp(max=1))
+        elif not math.isfinite(norm := math.sqrt(gradient.flat.dot(gradient.flat))):
+            require_finite_gradient(gradient, network.policy, names)
+        elif norm > max_grad_norm:
             gradient.flat.mul_(max_grad_norm / norm)
         for parameter, grad, part in grads:  # Autograd has cleared them.
             parameter.grad = grad if grad is part else grad.copy_(part)
@@ -63,4 +66,5 @@ def descend(
         to_raw()
     optimizer.zero_grad()
     if not math.isfinite(th.stack([value.sum().abs().float() for value in parameters]).sum()):
+        require_finite_gradient(witness, network.policy, names)
         raise ValueError("The optimizer made the weights non-finite, so the update was undone. Lower learning_rate.")

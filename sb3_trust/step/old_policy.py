@@ -3,19 +3,23 @@
 import numpy as np
 import torch as th
 
-from sb3_trust.networks.network import Network
+from sb3_trust.networks.network import KEPT_BYTES, Network
 from sb3_trust.networks.parameters import Checkpoint, state_tensors
 from sb3_trust.rollout.data import Batch, Rollout
 from sb3_trust.rollout.sequences import Sequences
 
-KEPT_BYTES = 32 << 20
-"""The old policy's outputs are kept up to this size. Beyond it they are computed again from the old weights."""
-
 
 class OldPolicy:
-    """A snapshot of the network as it is now: π_old."""
+    """A snapshot of the network as it is now: π_old. ``known`` has its outputs for every row, if it has just acted."""
 
-    def __init__(self, network: Network, rollout: Rollout, chunks: list[Batch]) -> None:
+    def __init__(self, network: Network, rollout: Rollout, chunks: list[Batch], known: th.Tensor | None) -> None:
+        if known is not None:  # A layer that is random in eval mode, or mixes a batch's rows, gave other outputs then.
+            probe = rollout.probe(min(network.chunk, 8))
+            now, then = (
+                network.family.log_prob(outputs, network.family.encode(probe.take(rollout.actions)))
+                for outputs in (network.outputs(probe), probe.take(known))
+            )
+            known = known if th.allclose(now, then, rtol=0, atol=1e-5) else None
         self._network, self.family, rows = network, network.family, len(rollout.actions)
         critic = set(network.critic_parameters)
         self.weights = Checkpoint(tensor for tensor in state_tensors(network.policy) if tensor not in critic)
@@ -24,7 +28,7 @@ class OldPolicy:
         self.log_probs = th.empty(rows, dtype=th.float64, device=rollout.device)
         self._outputs: th.Tensor | None = None
         for batch in [*chunks, *rollout.cut(np.arange(rollout.first), network.chunk)]:
-            outputs = network.outputs(batch)
+            outputs = network.outputs(batch) if known is None else batch.take(known)
             self.log_probs[batch.rows] = self.family.log_prob(outputs.double(), batch.take(self.actions))
             if batch is chunks[0]:
                 # The outputs for a sequence depend on where it was cut, so they cannot be computed again.

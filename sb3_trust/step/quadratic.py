@@ -32,7 +32,7 @@ class QuadraticModel:
         self._input, self._output = self._vector(), self._vector()  # Reused, since making their views takes time.
         self._input_to_raw = coordinates.to_raw(self._input.parts)
         self._output_to_standard = coordinates.gradient_to_standard(self._output.parts)
-        self._sample = region.chunks
+        self._sample, self._is_subsampled = region.chunks, sub_sampling_factor > 1
         if sub_sampling_factor > 1 or region.rollout.first:
             self._sample = region.rollout.subsample(region.network.chunk, sub_sampling_factor)
         self._kept: tuple[Batch, _Linearized] | None = None
@@ -84,9 +84,26 @@ class QuadraticModel:
         """
         if not 0 < float(direction.norm()) < math.inf:
             return 0.0
-        earlier = self._region.world.any(self._region.rollout.first > 0)
-        wide = [float(self.curvatures(direction[None], self._sample))] if earlier else []
-        return max([float(self.curvatures(direction[None], self._region.chunks)), *wide])
+        region = self._region
+        earlier = region.world.any(region.rollout.first > 0)
+        by_secant = self._is_subsampled and region.network.is_slow_to_linearize and not region.position.kl
+        sampled = float(self.curvatures(direction[None], self._sample)) if earlier or by_secant else 0.0
+        newest = self._secant(direction, sampled) if by_secant else None
+        if newest is None:
+            newest = float(self.curvatures(direction[None], region.chunks))
+        return max(newest, sampled) if earlier else newest
+
+    def _secant(self, direction: th.Tensor, guess: float) -> float | None:
+        """The curvature that the KL of a trial step shows, in one pass. None if that step was far from the radius.
+
+        It errs on the high side, so that the step which is built on it seldom needs a second trial.
+        """
+        radius = self._region.radius
+        if not (0 < guess < math.inf and 0 < radius < math.inf):
+            return None
+        squared = radius / guess  # For half the radius: the solve has sought out what its own samples barely feel.
+        kl = self._region.kl_of(self.to_raw(direction * math.sqrt(squared)))
+        return 2.15 * kl / squared if radius / 10 < kl < 10 * radius else None
 
     def curvatures(self, directions: th.Tensor, batches: list[Batch]) -> th.Tensor:
         """xᵀFy on these samples, for every pair of rows."""

@@ -50,10 +50,12 @@ class TrustRegion:
     ``position`` is where the policy was last measured.
     """
 
-    def __init__(self, network: Network, rollout: Rollout, radius: float, world: World) -> None:
+    def __init__(
+        self, network: Network, rollout: Rollout, radius: float, world: World, known: th.Tensor | None = None
+    ) -> None:
         self.network, self.rollout, self.radius, self.world = network, rollout, radius, world
         self.chunks, self.reused_chunks = rollout.chunks(network.chunk), rollout.reused_chunks(network.chunk)
-        self.old = OldPolicy(network, rollout, self.chunks)
+        self.old = OldPolicy(network, rollout, self.chunks, known)
         if not self.old.log_probs[rollout.first :].isfinite().all():
             raise ValueError("The policy's action distribution is not finite on this rollout, so it cannot be updated.")
         self._kept = self.old.weights
@@ -63,15 +65,14 @@ class TrustRegion:
     def set_objective(self, terms: dict[str, tuple[float, Term]]) -> None:
         """``start`` is then its value at the old policy."""
         self.objective, moved = self.objective.having(**terms), self.position.kl
-        self.start = self.position = self._measure(self.old.outputs)
+        self.start = self.position = self._measure(self.old.outputs, self.objective.terms)
         for name, value in self.start.terms.items():
             if not math.isfinite(value):
                 raise ValueError(f"The objective's term {name!r} is {value} on this rollout, so there is no update.")
         if moved:
             self.measure()
 
-    def _measure(self, outputs: Callable[[Batch], th.Tensor]) -> Position:
-        terms = self.objective.terms
+    def _measure(self, outputs: Callable[[Batch], th.Tensor], terms: dict[str, tuple[float, Term]]) -> Position:
         sums = th.zeros(4 + len(terms), dtype=th.float64, device=self.rollout.device)
         largest = sums.new_zeros(1)
         for batch in self.chunks:
@@ -97,8 +98,16 @@ class TrustRegion:
         )
 
     def measure(self) -> Position:
-        self.position = self._measure(self.network.outputs)
+        self.position = self._measure(self.network.outputs, self.objective.terms)
         return self.position
+
+    def kl_of(self, step: Parts) -> float:
+        """The KL at the end of this step. The policy is then put back."""
+        origin = Checkpoint(step)
+        origin.move(step, 1)
+        kl = self._measure(self.network.outputs, {}).kl
+        origin.restore()
+        return kl
 
     def narrow(self, radius: float) -> None:
         """Lower the radius, but leave room beyond what the update has used already."""
@@ -112,7 +121,8 @@ class TrustRegion:
         self, origin: Checkpoint, step: Parts, accepts: Callable[[Position], bool], factor: float, max_trials: int
     ) -> Move:
         """Go to the first acceptable point of ``origin + factorᵏ·step``, or else back to where we last measured."""
-        before, kls = self.position.kl * (1 + 1e-3) + 1e-9, []  # Some kernels round differently from call to call.
+        # Some kernels round differently from call to call: with TF32, by enough for a KL of about 10⁻⁶.
+        before, kls = self.position.kl + 1e-3 * max(self.position.kl, self.radius) + 1e-9, []
 
         def trial(fraction: float) -> bool:
             origin.move(step, fraction)

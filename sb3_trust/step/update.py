@@ -85,7 +85,9 @@ class Update:
 
         self.episode_length = self._measure_episodes() if self.recomputes else 0.0
         network = network_for(rollout)
-        self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world)
+        acted = self.collected.acted if self.collected and rollout is self.newest else None
+        known = acted.outputs(rollout.observations) if acted else None
+        self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world, known)
         self.critic = Critic("reward", network)
         if self.replay:
             now = region.old.log_probs.cpu().numpy()

@@ -372,3 +372,18 @@ def test_recurrent_collection_is_recurrent_ppos():
     for name in ("actions", "rewards", "advantages", "hidden_states_pi", "cell_states_vf"):
         th.testing.assert_close(getattr(ours.rollout_buffer, name), getattr(theirs.rollout_buffer, name))
     assert ours.predict(np.zeros(3), None, np.ones(1))[1][0].shape == (1, 1, 3)
+
+
+def test_each_step_has_infos_of_its_own():
+    class Reusing(Toy):
+        plain, nested = {"count": np.float64(0)}, {"seen": []}  # noqa: RUF012
+
+        def step(self, action):
+            self.plain["count"] += 1
+            self.nested["seen"].append(self.total)
+            return *super().step(action)[:2], False, False, self.nested if self.total % 2 else self.plain
+
+    infos, env = [], DummyVecEnv([Reusing])
+    collect(make(env=env), Each(lambda callback: infos.append(callback.locals["infos"])))
+    assert [infos[1][0]["count"], infos[2][0]["seen"]] == [2, [0, 1, 2]]
+    assert type(infos[0]) is type(env.buf_infos) is list

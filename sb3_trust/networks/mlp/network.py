@@ -13,7 +13,7 @@ from sb3_trust.rollout.data import Batch
 class MlpNetwork:
     """A ``Network`` whose products run on cached activations. Behind an extractor, it serves only to ``evaluate``."""
 
-    critic_is_apart = True
+    critic_is_apart, is_slow_to_linearize = True, False
 
     def __init__(self, mlp: Mlp) -> None:
         self._mlp, self.policy, self.calls, self.family = mlp, mlp.policy, PolicyCalls(mlp.policy), mlp.head.family
@@ -35,10 +35,14 @@ class MlpNetwork:
     def reads_features(self, layer: th.nn.Module) -> bool:
         return any(layer.weight is tower.parameters[0] for tower in (self._mlp.actor, self._mlp.critic))
 
-    def evaluate(self, batch: Batch) -> tuple[th.Tensor, th.Tensor]:
-        """The values, and the log-probabilities of the batch's actions as SB3 reports them."""
+    def evaluate(self, batch: Batch, known: th.Tensor | None) -> tuple[th.Tensor, th.Tensor]:
+        """The values, and the log-probabilities of the batch's actions as SB3 reports them.
+
+        ``known`` has the actor's outputs for the whole rollout, if they need not be computed.
+        """
         features = self.features(batch) if self._mlp.flat else th.from_numpy(self._mlp.critic_features(batch.arrays()))
-        log_probs = self._mlp.head.log_prob(self.outputs(batch), batch.take(batch.rollout.actions))
+        outputs = self.outputs(batch) if known is None else batch.take(known)
+        log_probs = self._mlp.head.log_prob(outputs, batch.take(batch.rollout.actions))
         return self._mlp.critic.forward(features)[-1], log_probs
 
     def outputs(self, batch: Batch) -> th.Tensor:
