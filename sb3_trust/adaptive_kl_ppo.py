@@ -11,6 +11,8 @@ from sb3_trust import arguments as rules
 from sb3_trust import defaults
 from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
+from sb3_trust.networks.autograd import AutogradNetwork
+from sb3_trust.networks.network import AddGradient
 from sb3_trust.networks.parameters import Checkpoint
 from sb3_trust.optim import coefficient_factor, scale_within
 from sb3_trust.step.constraints import ceilings, multipliers
@@ -38,7 +40,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
     n_epochs: Annotated[
         int | Auto,
         rules.integer(1),
-        "Passes over each rollout. None is 6, or 4 for images; under `textbook` it is 10. On a"
+        "Passes over each rollout. None is 6, or 2 for images (4 with an LSTM); under `textbook` it is 10. On a"
         " replay, the critic takes at least 6.",
     ] = None
     _: KW_ONLY
@@ -110,7 +112,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             objective, network, max_kl = objective.weighted(weights), region.network, self._max_kl(region)
             has_gradient = bool(network.actor_parameters) and region.world.any(objective.pulls())
             actor = network.actor_parameters if has_gradient and max_kl else []
-            losses = {"policy loss": objective.add_loss_gradient} if actor else {}
+            losses: dict[str, AddGradient] = {"policy loss": objective.add_loss_gradient} if actor else {}
 
             # The critic's loss, if it has not been fitted: vf_coef·(V − return)².
             returns, clip_vf = region.rollout.columns["returns"], self._current("clip_range_vf")
@@ -118,6 +120,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             critic = [] if update.recomputes else network.critic_parameters
             if not update.recomputes:
                 losses["value loss"] = value_loss.add_gradient
+            if isinstance(network, AutogradNetwork):
+                losses = network.jointly(losses)
 
             # Descend, for some epochs of minibatches.
             origin, coordinates = Checkpoint([*actor, *critic]), update.critic.coordinates

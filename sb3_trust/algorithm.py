@@ -101,7 +101,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         self._cost_weights: dict[str, Any] = {}
         if self.env is not None:  # Not in _setup_model, where a loaded model must get the policy that was saved.
             parts = self.policy_class, self.policy_kwargs, self.observation_space
-            if self._preset.own_critic and building.can_have_own_critic(*parts):
+            if self._preset.own_critic and building.suits_own_critic(*parts):
                 self.policy_kwargs.setdefault("share_features_extractor", False)
         if _init_setup_model:
             self._setup_model()

@@ -30,7 +30,7 @@ class Preset(NamedTuple):
     noise_pull: float
     """How hard a Gaussian policy's noise is pulled back to where it began, at the start of a run."""
     own_critic: bool
-    """Whether the critic gets an extractor of its own, where an extractor has weights."""
+    """Whether the critic gets an extractor of its own, where a small extractor has weights."""
     fitted_exploration: bool
     """Whether a Gaussian policy starts with noise that suits the actions' unit."""
     is_patient: bool
@@ -80,24 +80,32 @@ def _our_arguments(task: Task) -> dict[str, Any]:
     replays = can_replay and not many if asked is None else bool(asked) and not task.is_recurrent
     n_steps = max(ROLLOUT // task.n_envs, 16) if replays else max(2 * ROLLOUT // task.n_envs, 32)
     size = (task.given["n_steps"] or n_steps) * task.n_envs
-    fisher_samples = (
-        max(min(3_000_000 // spaces.flatdim(task.observation_space), 256), 64) if task.has_images else ROLLOUT
-    )
-    return _our_horizon(0 if replays else None) | {
-        "learning_rate": 5e-4 if task.has_images else 2.5e-3,
+    quick_cnn, layerwise = task.has_images and not task.is_recurrent, task.given.get("layerwise")
+    if layerwise is None:
+        layerwise = quick_cnn and task.given.get("cg_max_steps") is None
+    fisher_samples = min(max(size // 8, 128), 512) if task.has_images else min(max(size // 4, ROLLOUT), 2048)
+    # Adam moves every weight about as far, so a layer with more inputs needs a lower rate.
+    image_rate = 1e-3 * min(1000 / spaces.flatdim(task.observation_space), 1) ** 0.25 if task.has_images else 0
+    horizon = _our_horizon(0 if replays else None) | ({"gae_lambda": 0.9} if quick_cnn and not replays else {})
+    return horizon | {
+        "learning_rate": image_rate or 2.5e-3,
         "n_steps": n_steps,
         # A quarter of a small rollout. A large one gets both more and larger minibatches.
-        "batch_size": max(min(size // 4, round(math.sqrt(size * ROLLOUT) / (4 if replays else 2))), 16),
+        "batch_size": max(
+            min(size // 4, round(math.sqrt(size * ROLLOUT / (16 if replays else 32 if quick_cnn else 4)))), 16
+        ),
         "standardize": True,
         "n_critic_rollouts": 8 if replays else 0,
         "n_actor_rollouts": 1 if "n_epochs" in task.given else 4,  # Minibatch steps gain more from further epochs.
         "max_kl_factor": 3.0,
         "cg_max_steps": 8 if replays else 6,
-        "cg_damping": 0.06 * _action_count(task.action_space),  # The Fisher matrix is a sum over the choices.
-        "sub_sampling_factor": math.ceil(size / max(fisher_samples, 0 if task.has_images else min(size // 4, 2048))),
+        "layerwise": layerwise,
+        # The Fisher matrix is a sum over the choices.
+        "cg_damping": (0.006 if layerwise else 0.06) * _action_count(task.action_space),
+        "sub_sampling_factor": math.ceil(size / fisher_samples),
         "n_critic_updates": CRITIC_EPOCHS if replays else 3 if task.has_images or many else 4,
         "momentum": 0.0,
-        "n_epochs": 4 if task.has_images else 6,
+        "n_epochs": 2 if quick_cnn else 4 if task.has_images else 6,
         "max_ratio": 1.5 if task.given.get("clip_range") is None else math.inf,
     }
 
@@ -114,6 +122,7 @@ def _textbook_arguments(task: Task) -> dict[str, Any]:
         "n_actor_rollouts": 1,
         "max_kl_factor": math.inf,
         "cg_max_steps": 10,
+        "layerwise": False,
         "cg_damping": 0.1,
         "sub_sampling_factor": 1,
         "n_critic_updates": 10,

@@ -38,13 +38,13 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         float | Auto,
         rules.NON_NEGATIVE,
         "Added to the diagonal of the Fisher matrix, which is summed over action dimensions. None is 0.06 for each "
-        "dimension, or 0.1 in all under `textbook`.",
+        "dimension, 0.006 with `layerwise`, or 0.1 in all under `textbook`.",
     ] = None
     sub_sampling_factor: Annotated[
         int | Auto,
         rules.integer(1),
-        "Conjugate gradient uses as many samples as one in this many of a rollout, drawn from the whole replay. The "
-        "gradient and the KL use all. None keeps 512 to 2,048 samples, or fewer of images; it is 1 under `textbook`.",
+        "The solve uses as many samples as one in this many of a rollout, drawn from the whole replay. The "
+        "gradient and the KL use all. None keeps 512 to 2,048 samples, or 128 to 512 images; it is 1 under `textbook`.",
     ] = None
     n_critic_updates: Annotated[
         int | Auto,
@@ -56,6 +56,13 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         float | Auto,
         rules.BELOW_ONE,
         "The decay of a running sum of natural gradients, along which steps are then taken. None is 0.",
+    ] = None
+    layerwise: Annotated[
+        bool | Auto,
+        rules.BOOLEAN,
+        "Solve with a Kronecker-factored Fisher matrix (K-FAC) instead of conjugate gradient, if the actor's weights "
+        "are all in plain Linear and Conv2d layers. None is on for images, unless `cg_max_steps` or `textbook` is "
+        "given.",
     ] = None
     damped_step: Annotated[
         bool,
@@ -108,6 +115,10 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
             self._n_updates += 1
 
     def _solve(self, model: QuadraticModel, gradient: th.Tensor) -> Solution:
+        # A `cg_max_steps` that is given later, to load() or by a callback, is obeyed too.
+        overruled = "layerwise" in self._chosen and self._chosen.get("cg_max_steps") != self.cg_max_steps
+        if self.layerwise and not overruled and (x := model.solve_layerwise(gradient, self.cg_damping)) is not None:
+            return Solution(x, 0, math.nan)
         return conjugate_gradient(model.fisher_product, gradient, self.cg_damping, self.cg_max_steps)
 
     def _step(self, update: Update, model: QuadraticModel, gradient: th.Tensor, x: th.Tensor) -> th.Tensor | None:

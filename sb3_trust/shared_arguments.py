@@ -28,7 +28,7 @@ class SharedArguments:
         float | Schedule | Auto,
         rules.or_schedule(rules.NON_NEGATIVE),
         "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.0025, or "
-        "0.0005 if the observations hold images; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO.",
+        "for images 0.001, falling to 0.0004 at 4×84×84; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO.",
     ] = None
     n_steps: Annotated[
         int | Auto,
@@ -51,7 +51,8 @@ class SharedArguments:
     gae_lambda: Annotated[
         float | Auto,
         rules.UNIT,
-        "GAE's trade-off between bias (0) and variance (1). None is 0.85, or 0.95 without a replay.",
+        "GAE's trade-off between bias (0) and variance (1). None is 0.85; without a replay it is 0.95, or 0.9 for "
+        "images.",
     ] = None
     target_kl: Annotated[
         float | Schedule | None,

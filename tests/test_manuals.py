@@ -68,7 +68,9 @@ def shell(code):
 
 @pytest.mark.usefixtures("quick")
 @pytest.mark.parametrize(
-    "page", filter(blocks, [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]), ids=os.path.basename
+    "page",
+    [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if blocks(page)],
+    ids=os.path.basename,
 )
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     matplotlib.use("agg")
@@ -77,7 +79,9 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.setattr(
         OnPolicyAlgorithm,
         "learn",
-        lambda model, total_timesteps, *rest, **named: learn(model, total_timesteps if page.stem == "compare" else 500, *rest, **named),
+        lambda model, total_timesteps, *rest, **named: learn(
+            model, total_timesteps if page.stem == "compare" else 500, *rest, **named
+        ),
     )
     namespace = {"__name__": "__main__"}
     for language, code in blocks(page):

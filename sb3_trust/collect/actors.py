@@ -95,7 +95,7 @@ class FastActor(PolicyActor):
         self._eager, self._own_buffer, self._whole = watching or not own_buffer, own_buffer, whole
         self._weights = Checkpoint(self.policy.parameters() if watching else ())
         self._computed: list[tuple[np.ndarray, np.ndarray]] = []
-        self.acted = None if runner.mlp.flat else Acted(self.policy, n_steps * n_envs)
+        self.acted = None if runner.mlp.flat else Acted(runner.mlp, n_steps * n_envs)
 
     def is_current(self, policy: Any) -> bool:
         return not self._eager or self._runner.mlp.structure.describes(policy)
@@ -103,11 +103,11 @@ class FastActor(PolicyActor):
     def step(self, now: Situation) -> tuple[Any, np.ndarray, Any, Any, Any]:
         actions = self._runner.act(now.observations, next(self._noises), now.masks)
         if self.acted:
-            self.acted.add(now.observations, self._runner.outputs(now.masks))
+            self.acted.add(now.observations, self._runner.features)
         if not self._eager:
             return None, actions, None, None, None
         self._latent, self._masks = self._runner.latent, now.masks
-        values, log_probs = self._runner.values(now.observations), self._runner.log_probs(actions, now.masks)
+        values, log_probs = self._runner.values(now.observations, True), self._runner.log_probs(actions, now.masks)
         self._computed.append((values[:, 0].copy(), log_probs.copy()))
         return self.tensors(now.observations), actions, th.from_numpy(values), th.from_numpy(log_probs), None
 
@@ -148,13 +148,13 @@ class FastActor(PolicyActor):
                 set_distribution(self.policy, self._latent, self._masks)
         if not (self._own_buffer and self._whole) or self._weights.displacement():
             return
-        rollout, network = read(buffer, self._device), MlpNetwork(self._runner.mlp)
+        rollout = read(buffer, self._device)
+        network = (self.acted and self.acted.network(self.policy, rollout)) or MlpNetwork(self._runner.mlp)
         # Small results kept between a CNN's large activations would fragment the heap.
         results, chunks = th.empty(2, rollout.size), rollout.chunks(network.chunk)
-        known = self.acted.outputs(rollout.observations) if self.acted else None
         with th.no_grad(), unvalidated():
             for out, chunk in zip(results.tensor_split(len(chunks), 1), chunks, strict=True):
-                out[0], out[1] = (result.flatten() for result in network.evaluate(chunk, known))
+                out[0], out[1] = (result.flatten() for result in network.evaluate(chunk))
         for index, target in enumerate((buffer.values, buffer.log_probs)):
             unedited = target == [pair[index] for pair in self._computed[: len(target)]] if self._eager else True
             np.copyto(target, results[index].numpy().reshape(target.shape), where=unedited)

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import torch as th
 from gymnasium import spaces
 
 from sb3_trust.collect.actions import env_actions
@@ -38,23 +37,19 @@ class MlpRunner:
             yield from block
 
     def act(self, observations: Any, noise: np.ndarray | None, masks: np.ndarray | None) -> np.ndarray:
-        latent, last = self._step(self._features(observations))
+        self.features = self._features(observations)
+        latent, last = self._step(self.features)
         actions = self._act(latent, last, noise, masks)
         self.latent, self._last = latent, last
         return actions if actions.shape[1:] == self._shape else actions.reshape(-1, *self._shape)
-
-    def outputs(self, masks: np.ndarray | None) -> th.Tensor:
-        """The distribution that ``act`` just drew from."""
-        with th.no_grad():
-            trace = [th.from_numpy(self.latent), th.from_numpy(self._last)]
-            return self.mlp.head.outputs(trace, None if masks is None else th.from_numpy(masks))
 
     def log_probs(self, actions: np.ndarray, masks: np.ndarray | None) -> np.ndarray:
         """Of the actions that ``act`` just returned."""
         return self.mlp.head.step_log_prob(self.latent, self._last, actions.reshape(len(actions), -1), masks)
 
-    def values(self, observations: Any) -> np.ndarray:
-        return self.mlp.critic.step(self.mlp.critic_features(observations))[1]
+    def values(self, observations: Any, just_acted: bool = False) -> np.ndarray:
+        known = just_acted and self.mlp.shared
+        return self.mlp.critic.step(self.features if known else self.mlp.critic_features(observations))[1]
 
     def predict(self, observation: Any, deterministic: bool, masks: np.ndarray | None) -> Any:
         """As the policy's ``predict``. Input that is not plainly right gives None, and is left to SB3 to judge."""

@@ -34,11 +34,15 @@ def is_stock_built(policy: Any) -> bool:
     return is_stock(policy, "__init__", "_build", "_build_mlp_extractor")
 
 
-def can_have_own_critic(policy_class: Any, policy_kwargs: dict[str, Any], space: spaces.Space) -> bool:
-    """Whether the extractor may have weights, and the policy would work with a second one for the critic."""
-    weightless = _has_stock_extractor(policy_kwargs) and not has_images(space, policy_kwargs)
+def suits_own_critic(policy_class: Any, policy_kwargs: dict[str, Any], space: spaces.Space) -> bool:
+    """Whether the extractor may have weights, and the policy would work with a second one for the critic.
+
+    On images, a second CNN takes a third of the time and gains nothing, unless an LSTM has to read it.
+    """
+    images = has_images(space, policy_kwargs)
+    wanted = kind_of(policy_class).recurrent if images else not _has_stock_extractor(policy_kwargs)
     stock = is_stock_built(policy_class) and is_stock(policy_class, "forward", "evaluate_actions", "predict_values")
-    return stock and not weightless and not policy_kwargs.get("shared_lstm")
+    return stock and wanted and not policy_kwargs.get("shared_lstm")
 
 
 def build_policy(model: Any) -> Any:

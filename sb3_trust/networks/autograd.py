@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch as th
@@ -14,7 +15,7 @@ from sb3_trust.distributed.world import World
 from sb3_trust.networks.calls import calls_for
 from sb3_trust.networks.convolutions import LeanConvolutions
 from sb3_trust.networks.custom import family_of
-from sb3_trust.networks.network import BYTES_PER_OUTPUT, Findings, Pass, Push, chunk_size
+from sb3_trust.networks.network import BYTES_PER_OUTPUT, AddGradient, Findings, Pass, Push, chunk_size
 from sb3_trust.networks.parameters import Checkpoint, Parts, state_tensors
 from sb3_trust.rollout.data import Batch, Rollout, leaves
 
@@ -24,6 +25,7 @@ class AutogradNetwork:
 
     def __init__(self, policy: Any, rollout: Rollout, world: World, findings: Findings) -> None:
         self.policy, self.calls, self._findings = policy, calls_for(policy, rollout), findings
+        self._joint: list[Pass] = []
         self.calls.check_distribution(rollout)
         self.family = family_of(self.calls.recorded(self.calls.distribution, rollout.probe(2)))
         self.is_slow_to_linearize = self.calls.has_convolutions or self.calls.has_rnn
@@ -90,11 +92,41 @@ class AutogradNetwork:
         return Pass(outputs.detach(), lambda cotangent, into: self.calls.pull(outputs, cotangent, into, keep))
 
     def actor(self, batch: Batch) -> Pass:
+        if self._joint:
+            return self._joint[0]
         return self._pass(self.calls.recorded(self.outputs, batch))
 
     def critic(self, batch: Batch, wanted: Parts) -> Pass:
+        if self._joint:
+            return self._joint[1]
         with self.calls.frozen([parameter for parameter in self.actor_parameters if parameter not in wanted]):
             return self._pass(self.calls.recorded(self.values, batch))
+
+    def jointly(self, losses: dict[str, AddGradient]) -> dict[str, AddGradient]:
+        """The actor's and the critic's losses as one, if both can then go through a shared extractor once."""
+        if not (len(losses) == 2 and runs_stock_code(self.policy) and self.policy.share_features_extractor):
+            return losses
+
+        def both(batch: Batch) -> th.Tensor:
+            with self.calls.same_noise(batch):
+                values = self.calls.evaluate_actions(batch)[0]
+            return th.cat([self.family.outputs(self.policy.action_dist), values.reshape(-1, 1)], dim=1)
+
+        def add_gradient(batch: Batch, scale: float, into: Parts) -> None:
+            results = self.calls.recorded(both, batch)
+            cotangent = th.zeros_like(results)
+            self._joint = [
+                Pass(results.detach()[:, part].contiguous(), partial(_add_to, cotangent[:, part]))
+                for part in (slice(-1), slice(-1, None))
+            ]
+            try:
+                for loss in losses.values():
+                    loss(batch, scale, into)
+            finally:
+                self._joint = []
+            self.calls.pull(results, cotangent, into)
+
+        return {" and the ".join(losses): add_gradient}
 
     def linearize(self, batch: Batch) -> tuple[Pass, Push]:
         if "twice differentiable" not in self._findings:
@@ -148,3 +180,7 @@ class AutogradNetwork:
             ends.append(self.outputs(batch))
         origin.restore()
         return (ends[0] - ends[1]) / (2 * epsilon)
+
+
+def _add_to(total: th.Tensor, cotangent: th.Tensor, into: Parts) -> None:
+    total += cotangent

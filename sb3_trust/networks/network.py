@@ -14,7 +14,7 @@ CHUNK_BYTES = {"cpu": 32 << 20, "cuda": 1 << 30}
 """What one chunk may keep for its backward pass: to suit a CPU's cache, or to keep a GPU busy."""
 MAX_CHUNK = {"cpu": 4096, "cuda": 1 << 18}
 KEPT_BYTES = 32 << 20
-"""The actor's outputs for a rollout are kept up to this size. Beyond it they are computed again."""
+"""The actor's outputs or features for a rollout are kept up to this size. Beyond it they are computed again."""
 BYTES_PER_OUTPUT = 32
 """Each output of the actor passes through several arrays of double precision."""
 
@@ -22,6 +22,8 @@ Pull = Callable[[th.Tensor, Parts], None]
 """``pull(c, into)`` adds Jᵀc to ``into``, where J is the Jacobian of a pass's outputs in the parameters."""
 Push = Callable[[Parts], th.Tensor]
 """``push(v)`` returns Jv."""
+AddGradient = Callable[[Batch, float, Parts], None]
+"""``add(batch, scale, into)`` adds ``scale`` times the gradient of a loss, summed over the batch."""
 
 
 class Pass(NamedTuple):

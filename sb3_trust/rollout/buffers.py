@@ -31,7 +31,7 @@ class Collected(NamedTuple):
     """As GAE gave them, before any callback saw them."""
     returns: np.ndarray
     acted: Any = None
-    """The actor's outputs at each step, where they were kept."""
+    """The extractor's features at each step, where they were kept."""
 
     @classmethod
     def of(

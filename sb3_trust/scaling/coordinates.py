@@ -74,6 +74,18 @@ class Coordinates:
     def gradient_to_standard(self, parts: Parts) -> Callable[[], None]:
         return self._conversion("gradient_to_standard", parts)
 
+    def inputs_to_standard(self, weight: th.Tensor, rows: th.Tensor, ones: th.Tensor) -> None:
+        """Convert some inputs of the layer with this weight, in place. ``ones`` is what its bias multiplies."""
+        for scale in self._scales:
+            if scale.weight is weight and isinstance(scale, InputScale):
+                scale.gradient_to_standard(_quick(rows), _quick(ones))
+
+    def outputs_to_standard(self, weight: th.Tensor, gradients: th.Tensor) -> None:
+        """The same for rows of gradients in its outputs."""
+        for scale in self._scales:
+            if scale.weight is weight and isinstance(scale, OutputScale):
+                _quick(gradients)[:] *= scale.unit
+
     def _conversion(self, method: str, parts: Parts) -> Callable[[], None]:
         calls = [
             (

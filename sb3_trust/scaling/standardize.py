@@ -17,7 +17,7 @@ from sb3_trust.scaling.coordinates import Coordinates, InputScale, OutputScale, 
 from sb3_trust.scaling.inputs import Inputs
 from sb3_trust.scaling.layers import InputLayers, find_input_layers, is_head, trainable
 from sb3_trust.scaling.rewards import Returns
-from sb3_trust.scaling.statistics import summary, without_outliers
+from sb3_trust.scaling.statistics import REACH, summary, without_outliers
 
 
 def survey(rollout: Rollout, chunk: int) -> list[Batch]:
@@ -54,7 +54,9 @@ class InputScaling:
         self._starts: dict[nn.Module, InputScale] = {}
         for group, inputs in zip(self._groups, self._inputs, strict=True):
             centre, spread, gain = inputs.scales(self._usual_size(group, inputs))
-            columns = np.where(group.fixed, [centre, gain, gain * gain * spread], [[0], [1], [1]])
+            # Images keep the small contrast that convolutions are drawn for. Magnified, they were learned far slower.
+            size = 1 / REACH if isinstance(group.modules[0], nn.Conv2d) else 1
+            columns = np.where(group.fixed, [centre, size * gain, size * gain * gain * spread], [[0], [1], [1]])
             for module in group.modules:
                 weight, bias = trainable(module)
                 centres, gains, first_gains = th.as_tensor(columns).to(weight)

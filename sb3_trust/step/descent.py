@@ -1,20 +1,17 @@
 """Minibatch epochs with the policy's own optimizer."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch as th
 
 from sb3_trust.compat.adam import stepper
 from sb3_trust.distributed.world import World
-from sb3_trust.networks.network import Network
-from sb3_trust.networks.parameters import Parts, require_finite_gradient, vector
+from sb3_trust.networks.network import AddGradient, Network
+from sb3_trust.networks.parameters import require_finite_gradient, vector
 from sb3_trust.rollout.data import Batch
 from sb3_trust.scaling.coordinates import Coordinates
-
-AddGradient = Callable[[Batch, float, Parts], None]
-"""``add(batch, scale, into)`` adds ``scale`` times the gradient of a loss, summed over the batch."""
 
 
 def descend(

@@ -10,16 +10,9 @@ from sb3_trust.rollout.sequences import Sequences
 
 
 class OldPolicy:
-    """A snapshot of the network as it is now: π_old. ``known`` has its outputs for every row, if it has just acted."""
+    """A snapshot of the network as it is now: π_old. ``quick`` is a cheaper way to its present outputs."""
 
-    def __init__(self, network: Network, rollout: Rollout, chunks: list[Batch], known: th.Tensor | None) -> None:
-        if known is not None:  # A layer that is random in eval mode, or mixes a batch's rows, gave other outputs then.
-            probe = rollout.probe(min(network.chunk, 8))
-            now, then = (
-                network.family.log_prob(outputs, network.family.encode(probe.take(rollout.actions)))
-                for outputs in (network.outputs(probe), probe.take(known))
-            )
-            known = known if th.allclose(now, then, rtol=0, atol=1e-5) else None
+    def __init__(self, network: Network, rollout: Rollout, chunks: list[Batch], quick: Network | None) -> None:
         self._network, self.family, rows = network, network.family, len(rollout.actions)
         critic = set(network.critic_parameters)
         self.weights = Checkpoint(tensor for tensor in state_tensors(network.policy) if tensor not in critic)
@@ -28,7 +21,7 @@ class OldPolicy:
         self.log_probs = th.empty(rows, dtype=th.float64, device=rollout.device)
         self._outputs: th.Tensor | None = None
         for batch in [*chunks, *rollout.cut(np.arange(rollout.first), network.chunk)]:
-            outputs = network.outputs(batch) if known is None else batch.take(known)
+            outputs = (quick or network).outputs(batch)
             self.log_probs[batch.rows] = self.family.log_prob(outputs.double(), batch.take(self.actions))
             if batch is chunks[0]:
                 # The outputs for a sequence depend on where it was cut, so they cannot be computed again.

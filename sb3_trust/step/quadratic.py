@@ -10,6 +10,7 @@ from sb3_trust.networks.network import Pass, Push
 from sb3_trust.networks.parameters import Parts, Vector, require_finite_gradient, vector
 from sb3_trust.rollout.data import Batch
 from sb3_trust.scaling.coordinates import Coordinates
+from sb3_trust.step.kronecker import Kronecker
 from sb3_trust.step.objectives import Objective
 from sb3_trust.step.region import TrustRegion
 
@@ -28,7 +29,8 @@ class QuadraticModel:
     """
 
     def __init__(self, region: TrustRegion, coordinates: Coordinates, sub_sampling_factor: int) -> None:
-        self._region = region
+        self._region, self._coordinates = region, coordinates
+        self._kronecker: Kronecker | None = None
         self._input, self._output = self._vector(), self._vector()  # Reused, since making their views takes time.
         self._input_to_raw = coordinates.to_raw(self._input.parts)
         self._output_to_standard = coordinates.gradient_to_standard(self._output.parts)
@@ -76,6 +78,15 @@ class QuadraticModel:
             forward, push, fisher = self._linearized(batch)
             forward.pull(fisher(push(raw).double()).mul_(weight).float(), self._output.parts)
         return self._reduced()
+
+    def solve_layerwise(self, gradient: th.Tensor, damping: float) -> th.Tensor | None:
+        """About (F + damping·I)⁻¹·gradient, from the subsample. None if the actor has a layer of another kind."""
+        self._kronecker = self._kronecker or Kronecker(self._region, self._sample, self._coordinates, damping)
+        if self._region.world.any(not self._kronecker.is_whole):
+            return None
+        self._output.flat.copy_(gradient)
+        self._kronecker.apply(*self._output)
+        return self._region.world.mean(self._output.flat).double()
 
     def curvature(self, direction: th.Tensor) -> float:
         """directionᵀ·F·direction on the newest rollout, or on the replay's subsample if it is larger there.

@@ -51,11 +51,11 @@ class TrustRegion:
     """
 
     def __init__(
-        self, network: Network, rollout: Rollout, radius: float, world: World, known: th.Tensor | None = None
+        self, network: Network, rollout: Rollout, radius: float, world: World, quick: Network | None = None
     ) -> None:
         self.network, self.rollout, self.radius, self.world = network, rollout, radius, world
         self.chunks, self.reused_chunks = rollout.chunks(network.chunk), rollout.reused_chunks(network.chunk)
-        self.old = OldPolicy(network, rollout, self.chunks, known)
+        self.old = OldPolicy(network, rollout, self.chunks, quick)
         if not self.old.log_probs[rollout.first :].isfinite().all():
             raise ValueError("The policy's action distribution is not finite on this rollout, so it cannot be updated.")
         self._kept = self.old.weights

@@ -86,8 +86,8 @@ class Update:
         self.episode_length = self._measure_episodes() if self.recomputes else 0.0
         network = network_for(rollout)
         acted = self.collected.acted if self.collected and rollout is self.newest else None
-        known = acted.outputs(rollout.observations) if acted else None
-        self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world, known)
+        self.after_extractor = acted.network(model.policy, rollout) if acted else None
+        self.region = region = TrustRegion(network, rollout, radius * self._opening(), self.world, self.after_extractor)
         self.critic = Critic("reward", network)
         if self.replay:
             now = region.old.log_probs.cpu().numpy()
@@ -133,8 +133,11 @@ class Update:
                 columns["returns"] = columns["advantages"] + values
                 buffers.write(self.model.rollout_buffer, *map(region.rollout.newest, ("advantages", "returns")))
             else:
-                minibatches = region.rollout.minibatches(region.network.chunk, self.model.batch_size, epochs)
-                loss = self.critic.fit(region.rollout, columns["returns"], minibatches, self.world)
+                critic, rest = self.critic, self.after_extractor
+                if rest and rest.shared and rest.critic_parameters and not region.position.kl:
+                    critic = critic._replace(network=rest)  # The features are still those that the policy acted on.
+                minibatches = region.rollout.minibatches(critic.network.chunk, self.model.batch_size, epochs)
+                loss = critic.fit(region.rollout, columns["returns"], minibatches, self.world)
         self.log["value_loss"] = loss
 
     def estimate(self, critic: Critic, epochs: int) -> Any:

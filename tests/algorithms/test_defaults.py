@@ -28,9 +28,9 @@ def loaded(model, tmp_path):
     return TRPO.load(tmp_path / "model", model.env)
 
 
-@pytest.mark.parametrize("side, rate", [(3, 2.5e-3), (36, 5e-4)])
+@pytest.mark.parametrize("side, rate", [(3, 2.5e-3), (36, 7.88e-4)])
 def test_a_small_board_is_not_an_image(side, rate):
-    assert make(observation=spaces.Box(0, 1, (side, side, 2))).learning_rate == rate
+    assert make(observation=spaces.Box(0, 1, (side, side, 2))).learning_rate == pytest.approx(rate, rel=1e-3)
 
 
 @pytest.mark.parametrize(("length", "gamma"), [(50, 0.99), (250, 0.996), (5000, 0.999)])

@@ -152,12 +152,13 @@ class Picture(gym.Env):
         return np.zeros((36, 36, 1), np.uint8), float(self.bright), True, False, {}
 
 
-def test_the_critic_learns_from_images_without_moving_the_policy(cls):
-    model = cls("CnnPolicy", Picture(), n_steps=64, batch_size=16, seed=0)
+@pytest.mark.parametrize("kwargs", [{}, {"share_features_extractor": False}])
+def test_the_critic_learns_from_images_without_moving_the_policy(cls, kwargs):
+    model = cls("CnnPolicy", Picture(), n_steps=64, batch_size=16, seed=0, policy_kwargs=kwargs)
     before = weights(model)
     model.learn(384, Each(rollout_end=lambda callback: callback.model.rollout_buffer.advantages.fill(0)))
     for name, value in weights(model).items():
-        assert th.equal(value, before[name]) != name.startswith(("vf_", "value_")), name
+        assert th.equal(value, before[name]) != name.startswith(("vf_", "value_") if kwargs else "value_"), name
     assert log(model, "explained_variance") > 0.5
 
 

@@ -376,7 +376,7 @@ def test_recurrent_collection_is_recurrent_ppos():
 
 def test_each_step_has_infos_of_its_own():
     class Reusing(Toy):
-        plain, nested = {"count": np.float64(0)}, {"seen": []}  # noqa: RUF012
+        plain, nested = {"count": np.float64(0)}, {"seen": []}
 
         def step(self, action):
             self.plain["count"] += 1

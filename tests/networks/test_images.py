@@ -10,8 +10,13 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
-from tests.step.test_maths import EXACT, check_products
-from tests.support import Each, Reference, collect, log, make, measured_update, shake, state_kls
+from sb3_trust.networks import acted
+from sb3_trust.networks.autograd import AutogradNetwork
+from sb3_trust.networks.parameters import vector
+from sb3_trust.scaling.coordinates import Coordinates
+from sb3_trust.step.kronecker import Kronecker
+from tests.step.test_maths import EXACT, check_products, close
+from tests.support import Each, Reference, collect, log, make, measured_update, shake, state_kls, weights
 
 BOARD = spaces.Box(0, 1, (2, 6, 6))
 SEEN = collections.Counter()
@@ -61,19 +66,15 @@ def test_frozen_parts_leave_the_products_exact(frozen):
     assert model._findings["twice differentiable"]
 
 
-@pytest.mark.parametrize(
-    ("cls", "kwargs", "actor"),
-    [(NPG, {"sub_sampling_factor": 8}, 4.125), (AdaptiveKLPPO, {"n_epochs": 1}, 3)],
-)
-def test_the_passes_for_each_sample(cls, kwargs, actor):
-    """The actor acts, gives its gradient and is measured; NPG also tries a step. The critic values, and learns."""
-    model = cnn(cls, n_steps=512, standardize=False, **kwargs).learn(1024)
+@pytest.mark.parametrize(("cls", "passes"), [(NPG, 4.25), (AdaptiveKLPPO, 4)])
+def test_the_passes_for_each_sample(cls, passes):
+    """Each acts and is measured. NPG adds the gradient, a trial and twice an eighth; AdaptiveKLPPO two epochs."""
+    model = cnn(cls, n_steps=1024, standardize=False).learn(1024)
     if model.device.type != "cpu":
         pytest.skip("On the general path, the policy is run again for the snapshot.")
     SEEN.clear()
     collect(model).train()
-    passes = [SEEN[id(x)] / 512 for x in (model.policy.pi_features_extractor, model.policy.vf_features_extractor)]
-    assert passes == pytest.approx([actor, 1 + getattr(model, "n_critic_updates", 1)], abs=0.15)
+    assert SEEN.total() / 1024 == pytest.approx(passes, abs=0.1)
 
 
 def redraw(callback):
@@ -81,7 +82,7 @@ def redraw(callback):
 
 
 def nudge(callback):
-    callback.model.policy.action_net.bias.data[0] += 3e-6
+    callback.model.policy.features_extractor.first.bias.data += 0.1
 
 
 def retrain(callback):
@@ -94,13 +95,8 @@ def retrain(callback):
 def test_the_logged_kl_is_true_whatever_happened_since_acting(cls, head, callback):
     model = shake(cnn(cls, head, sub_sampling_factor=4) if cls is not AdaptiveKLPPO else cnn(cls, head))
     before = Reference(collect(model, callback))
-    assert model._collected.acted is None or (
-        model._collected.acted.outputs(model.rollout_buffer.observations.reshape(-1, 2, 6, 6)) is None
-    ) == (callback is not None)
     model.train()
     after = Reference(model)
-    for reference in (before, after):
-        reference.policy.vf_features_extractor.double()
     with th.no_grad():
         assert log(model, "kl_divergence_loss") == pytest.approx(float(state_kls(before(), after()).mean()), rel=1e-3)
 
@@ -116,3 +112,87 @@ def test_a_trial_step_finds_the_radius():
     model = shake(cnn(NPG, sub_sampling_factor=8, n_steps=256, target_kl=0.01)).learn(256)
     kls = [float(measured_update(model).mean()) for _ in range(5)]
     assert np.median(kls) == pytest.approx(0.0093, rel=0.05)
+
+
+def test_shared_losses_take_one_pass_and_the_same_step(monkeypatch):
+    settings = {"head": "box", "ent_coef": 0.1, "clip_range_vf": 0.1, "textbook": True, "n_epochs": 3}
+    joint = weights(cnn(AdaptiveKLPPO, **settings).learn(64))
+    monkeypatch.setattr(AutogradNetwork, "jointly", lambda _, losses: losses)
+    th.testing.assert_close(joint, weights(cnn(AdaptiveKLPPO, **settings).learn(64)), atol=1e-5, rtol=1e-3)
+
+
+def test_the_critic_learns_the_same_from_kept_features(monkeypatch):
+    kept = weights(cnn(textbook=True, n_critic_updates=2).learn(128))
+    monkeypatch.setattr(acted, "KEPT_BYTES", 0)
+    th.testing.assert_close(kept, weights(cnn(textbook=True, n_critic_updates=2).learn(128)), atol=1e-4, rtol=1e-2)
+
+
+@pytest.mark.parametrize("count", [4, 64])
+@pytest.mark.parametrize("second", [{}, {"kernel_size": (2, 3), "padding": "same"}, {"padding": (1, 2), "dilation": 2}])
+def test_a_layerwise_solve_matches_the_dense_kronecker_product(second, count):
+    """With four samples, most layers have more inputs than rows."""
+    model = collect(shake(cnn(extractor=second, n_steps=64, textbook=True)))
+    policy, buffer = model.policy, model.rollout_buffer
+    layers = [x for name, x in policy.named_modules() if isinstance(x, nn.Linear | nn.Conv2d) and "value" not in name]
+    inputs, outputs = {}, {}
+    hooks = [
+        x.register_forward_hook(lambda x, a, y: inputs.update({x: a[0]}) or outputs.update({x: y})) for x in layers
+    ]
+    observations, actions = (policy.obs_to_tensor(buffer.observations[:count, 0])[0], buffer.actions[:count, 0, 0])
+    log_prob = policy.get_distribution(observations).log_prob(th.as_tensor(actions, device=model.device)).sum()
+    gradients = dict(zip(layers, th.autograd.grad(log_prob, [outputs[x] for x in layers]), strict=True))
+    for hook in hooks:
+        hook.remove()
+
+    with model._all_or_nothing() as update:
+        region = update.begin(model._network, 0.01)
+        given = vector(region.network.actor_parameters, model.device)
+        given.flat.normal_()
+        solved = vector(region.network.actor_parameters, model.device)
+        solved.flat.copy_(given.flat)
+        Kronecker(region, region.rollout.cut(np.arange(count), 3), Coordinates(), 0.1).apply(*solved)
+
+    for layer in layers:
+        a, g = inputs[layer].detach().double(), gradients[layer].double()
+        if isinstance(layer, nn.Conv2d):  # A convolution with one-hot kernels copies out the patches.
+            copying = th.eye(layer.weight[0].numel()).to(a).view(-1, *layer.weight.shape[1:])
+            a = nn.functional.conv2d(a, copying, None, layer.stride, layer.padding, layer.dilation)
+            a, g = (x.movedim(1, -1).flatten(0, 2) for x in (a, g))
+        a = nn.functional.pad(a, (0, 1), value=1)
+        of_inputs, of_outputs = (a.T @ a / len(a)).cpu(), (g.T @ g / count).cpu()
+        balance = (of_inputs.diag().mean() / of_outputs.diag().mean()).sqrt()
+        block = th.kron(
+            of_outputs + 0.1**0.5 / balance * th.eye(len(of_outputs)),
+            of_inputs + 0.1**0.5 * balance * th.eye(len(of_inputs)),
+        )
+        b, x = (th.cat([v.parts[layer.weight].flatten(1), v.parts[layer.bias][:, None]], 1) for v in (given, solved))
+        close(x.flatten().double().cpu(), th.linalg.solve(block, b.flatten().double().cpu()), 2e-3)
+
+
+def test_a_layerwise_step_does_not_depend_on_the_units_of_images():
+    def probabilities(scale):
+        space = spaces.Box(0, scale, BOARD.shape)
+        model = make(NPG, "box", space, policy="CnnPolicy", policy_kwargs={"features_extractor_class": Cnn})
+        collect(model)
+        model.rollout_buffer.advantages[:] = np.random.default_rng(0).normal(size=(64, 1))
+        model.train()
+        return model.predict(np.linspace(0, scale, 72, dtype=np.float32).reshape(BOARD.shape), deterministic=True)[0]
+
+    assert probabilities(1e3) == pytest.approx(probabilities(1e5), abs=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "layerwise"),
+    [({}, True), ({"cg_max_steps": 3}, False), ({"textbook": True}, False), ({"extractor": {"groups": 2}}, False)],
+)
+def test_images_are_solved_layerwise_where_that_is_possible(kwargs, layerwise):
+    assert (log(cnn(**kwargs).learn(64), "cg_steps") == 0) == layerwise
+
+
+def test_cg_max_steps_is_obeyed_when_it_comes_later(tmp_path):
+    model = cnn()
+    model.save(tmp_path / "model")
+    steps = [
+        log(TRPO.load(tmp_path / "model", model.env, **x).learn(64), "cg_steps") for x in ({}, {"cg_max_steps": 2})
+    ]
+    assert steps == [0, 2]

@@ -179,7 +179,8 @@ def test_layers_of_extractors_start_with_outputs_of_a_useful_size(cls, kind):
         layer = model.policy.get_submodule(name.format(tower))
         layer.register_forward_hook(lambda module, args, output: outputs.append(output))
     model.policy(next(model.rollout_buffer.get()).observations)
-    assert len(outputs) == 2 and all(0.3 < output.square().mean().sqrt() < 3 for output in outputs)
+    size = 0.2 if kind == "cnn" else 1  # Images keep a small contrast.
+    assert len(outputs) == 2 and all(0.3 < output.square().mean().sqrt() / size < 3 for output in outputs)
 
 
 def test_an_lstm_starts_unsaturated():

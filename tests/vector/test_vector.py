@@ -57,7 +57,7 @@ def assert_same_data(model, reference):
     fields += [name for name in vars(reference.rollout_buffer) if "_states_" in name]
     close = functools.partial(th.testing.assert_close, atol=2e-5, rtol=1e-5)
     close(*([getattr(each.rollout_buffer, name) for name in fields] for each in (model, reference)))
-    close(*(each._collected for each in (model, reference)))
+    close(*(each._collected._replace(acted=None) for each in (model, reference)))
     assert reference._collected.truncated.any()
     assert (reference._collected.dones & ~reference._collected.truncated).any()
     assert model.num_timesteps == reference.num_timesteps

@@ -11,11 +11,15 @@ from sb3_trust.rollout.data import Batch
 
 
 class MlpNetwork:
-    """A ``Network`` whose products run on cached activations. Behind an extractor, it serves only to ``evaluate``."""
+    """A ``Network`` whose products run on cached activations.
+
+    Behind an extractor it covers only the layers that follow. ``known`` then has the actor's features for every row.
+    """
 
     critic_is_apart, is_slow_to_linearize = True, False
 
-    def __init__(self, mlp: Mlp) -> None:
+    def __init__(self, mlp: Mlp, known: th.Tensor | None = None) -> None:
+        self._known, self.shared = known, mlp.shared
         self._mlp, self.policy, self.calls, self.family = mlp, mlp.policy, PolicyCalls(mlp.policy), mlp.head.family
         # In the policy's order, like the general path, so that vectors over them mean the same on both.
         actor, critic = {*mlp.actor.parameters, *mlp.head.parameters}, {*mlp.critic.parameters}
@@ -23,11 +27,13 @@ class MlpNetwork:
         self.critic_parameters = [parameter for parameter in self.calls.trainable if parameter in critic]
         outputs = BYTES_PER_OUTPUT * mlp.policy.action_net.out_features
         self.chunk = chunk_size(max(4 * mlp.actor.width, 4 * mlp.critic.width, outputs), mlp.policy.device)
-        if not mlp.flat:
+        if not (mlp.flat or (mlp.shared and known is not None)):
             self.chunk = min(self.chunk, chunk_size(8 * flatdim(mlp.policy.observation_space), mlp.policy.device), 256)
         self._last: tuple[Batch, th.Tensor] | None = None
 
     def features(self, batch: Batch) -> th.Tensor:
+        if self._known is not None:
+            return batch.take(self._known)
         if self._last is None or self._last[0] is not batch:
             self._last = batch, th.from_numpy(self._mlp.features(batch.arrays()))
         return self._last[1]
@@ -35,15 +41,12 @@ class MlpNetwork:
     def reads_features(self, layer: th.nn.Module) -> bool:
         return any(layer.weight is tower.parameters[0] for tower in (self._mlp.actor, self._mlp.critic))
 
-    def evaluate(self, batch: Batch, known: th.Tensor | None) -> tuple[th.Tensor, th.Tensor]:
-        """The values, and the log-probabilities of the batch's actions as SB3 reports them.
-
-        ``known`` has the actor's outputs for the whole rollout, if they need not be computed.
-        """
-        features = self.features(batch) if self._mlp.flat else th.from_numpy(self._mlp.critic_features(batch.arrays()))
-        outputs = self.outputs(batch) if known is None else batch.take(known)
-        log_probs = self._mlp.head.log_prob(outputs, batch.take(batch.rollout.actions))
-        return self._mlp.critic.forward(features)[-1], log_probs
+    def evaluate(self, batch: Batch) -> tuple[th.Tensor, th.Tensor]:
+        """The values, and the log-probabilities of the batch's actions as SB3 reports them."""
+        mlp = self._mlp
+        features = self.features(batch) if mlp.shared else th.from_numpy(mlp.critic_features(batch.arrays()))
+        log_probs = mlp.head.log_prob(self.outputs(batch), batch.take(batch.rollout.actions))
+        return mlp.critic.forward(features)[-1], log_probs
 
     def outputs(self, batch: Batch) -> th.Tensor:
         return self.actor(batch).outputs

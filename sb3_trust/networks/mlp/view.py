@@ -26,6 +26,8 @@ class Mlp:
         self.policy, self.actor, self.critic, self.head = policy, actor, critic, head
         extractors = policy.pi_features_extractor, policy.vf_features_extractor
         self.flat = all(map(_only_flattens, (policy.features_extractor, *extractors)))
+        self.shared = self.flat or extractors[0] is extractors[1]
+        """Whether the critic reads the actor's features."""
         if self.flat:
             keys = list(getattr(policy.pi_features_extractor, "extractors", ()))
             self.features = self.critic_features = encoder(policy.observation_space, policy.normalize_images, keys)
