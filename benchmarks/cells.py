@@ -12,6 +12,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 from torch import nn
 
+from benchmarks.images import ATARI_PPO, N_ENVS
 from examples.action_masks import Market
 from examples.images import Catch
 from examples.masks_and_memory import Doors
@@ -92,7 +93,7 @@ class Cell(NamedTuple):
     native: bool = False
     """Whether the environment comes in its own vector form, from ``gym.make_vec``."""
     for_peers: dict = {}  # noqa: RUF012
-    """Fields that differ for the peers, which need a workaround."""
+    """Fields that differ for the peers, which need a workaround or have settings of their own."""
 
     def make_env(self):
         if self.native:
@@ -101,6 +102,7 @@ class Cell(NamedTuple):
         return VecNormalize(env) if self.normalize else env
 
 
+ON_PIXELS = {"n_envs": N_ENVS, "policy": "CnnPolicy", "peers": ("ppo",), "for_peers": {"kwargs": ATARI_PPO}}
 MIXED = spaces.Dict({"position": VECTOR, "mode": spaces.Discrete(5)})
 CELLS = {
     "cartpole": Cell("CartPole-v1", steps=40_960),
@@ -130,12 +132,9 @@ CELLS = {
     "rollout_65536": Cell(kwargs={"n_steps": 65_536}, steps=65_536),
     "first_update": Cell(kwargs={"n_steps": 2048}, steps=2048),
     "extractor": Cell(kwargs={"policy_kwargs": {"features_extractor_class": Extractor}}, steps=8192),
-    "cnn_36": Cell(Catch, policy="CnnPolicy", steps=4096),
+    "cnn_36": Cell(Catch, steps=16_384, **ON_PIXELS),
     "cnn_84": Cell(
-        lambda: Replay(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6)),
-        policy="CnnPolicy",
-        kwargs={"n_steps": 1024},
-        steps=1024,
+        lambda: Replay(spaces.Box(0, 255, (4, 84, 84), np.uint8), spaces.Discrete(6)), steps=6144, **ON_PIXELS
     ),
     "masked": Cell(Market, policy="MaskableMlpPolicy", steps=8192, peers=("maskable_ppo",)),
     "recurrent": Cell(Corridor, policy="MlpLstmPolicy", steps=4096, peers=("recurrent_ppo",)),

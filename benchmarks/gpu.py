@@ -16,6 +16,7 @@ from sb3_contrib import RecurrentPPO
 from stable_baselines3 import PPO
 from stable_baselines3.common.vec_env import VecEnv
 
+from benchmarks.images import ATARI_PPO
 from sb3_trust import NPG, TRPO, AdaptiveKLPPO
 from sb3_trust.defaults import suits_gpu
 
@@ -24,24 +25,8 @@ ROBOT = spaces.Box(-1, 1, (48,)), spaces.Box(-1, 1, (12,))
 WIDE = {"policy_kwargs": {"net_arch": [512, 256, 128]}}
 # Spaces, environments, steps, policy, arguments for all, the peer, and its own arguments.
 CELLS = {
-    "images, 8 environments": (
-        ATARI,
-        8,
-        4096,
-        "CnnPolicy",
-        {},
-        PPO,
-        {"n_steps": 128, "batch_size": 256, "n_epochs": 4},
-    ),
-    "images, 64 environments": (
-        ATARI,
-        64,
-        16384,
-        "CnnPolicy",
-        {},
-        PPO,
-        {"n_steps": 128, "batch_size": 2048, "n_epochs": 4},
-    ),
+    "images, 8 environments": (ATARI, 8, 4096, "CnnPolicy", {}, PPO, ATARI_PPO),
+    "images, 64 environments": (ATARI, 64, 16384, "CnnPolicy", {}, PPO, ATARI_PPO | {"batch_size": 2048}),
     "LSTM, 8 environments": (ROBOT, 8, 3072, "MlpLstmPolicy", {}, RecurrentPPO, {}),
     "4,096 environments": (
         ROBOT,

@@ -15,6 +15,7 @@ import numpy as np
 from sb3_contrib import MaskablePPO, RecurrentPPO
 
 from benchmarks.cells import Extractor
+from benchmarks.images import ATARI_PPO, GAMES, N_ENVS, SMALL_CNN
 from benchmarks.tasks import REPORT_ONLY, TASKS, TUNING
 from examples.action_masks import Market
 from examples.images import Catch
@@ -28,6 +29,15 @@ OURS = {name: (name, {}) for name in ("trpo", "npg", "kl_ppo")}
 PEERS = {name: (name, {}) for name in ("contrib_trpo", "ppo")}
 MUJOCO = [f"{name}-v5" for name in ("Ant", "HalfCheetah", "Hopper", "Walker2d", "Humanoid", "Swimmer")]
 EXTRACTOR = {"policy_kwargs": {"features_extractor_class": Extractor}}
+ON_PIXELS = {name: OURS[name] for name in ("trpo", "kl_ppo")} | {"ppo": ("ppo", ATARI_PPO)}
+ABLATIONS = {
+    "no replay": {"n_critic_rollouts": 0},
+    "no reuse by the actor": {"n_actor_rollouts": 1},
+    "fixed horizon": {"gamma": 0.99},
+    "fixed radius": {"target_kl": 0.015},
+    "no scaling": {"standardize": False},
+    "with momentum": {"momentum": 0.7},
+}
 
 
 def having(entries, **kwargs):
@@ -40,6 +50,15 @@ SUITES = {
     "million": [(name, name, 1_000_000, {"trpo": OURS["trpo"]}) for name in MUJOCO],
     "costs": [("Inventory", Inventory, 200_000, having(OURS, cost_limit=25))]
     + [(name, partial(SpeedLimit, name), 1_000_000, having({"trpo": OURS["trpo"]}, cost_limit=25)) for name in LIMITS],
+    "ablations": [
+        (name, task.make, task.steps, {label: ("trpo", own) for label, own in ABLATIONS.items()})
+        for name, task in TUNING.items()
+    ],
+    "sac": [(name, name, 12_000, {"sac": ("sac", {})}) for name in ("HalfCheetah-v5", "Hopper-v5")],
+    "images": [
+        (name, make, 100_000 if "Door" in name else 400_000, having(ON_PIXELS, n_envs=N_ENVS, **SMALL_CNN))
+        for name, make in GAMES.items()
+    ],
     "policies": [
         ("Market", Market, 25_000, having(OURS, policy="MaskableMlpPolicy") | {"maskable_ppo": (MaskablePPO, {})}),
         ("Corridor", Corridor, 12_000, having(OURS | {"recurrent_ppo": (RecurrentPPO, {})}, policy="MlpLstmPolicy")),
@@ -57,7 +76,8 @@ def train(suite, folder, seeds, only, envs, jobs):
             calls.setdefault((steps, repr(chosen)), (chosen, {}))[1][name] = env
     for (steps, _), (chosen, own) in calls.items():
         algos, kwargs = ({label: entry[index] for label, entry in chosen.items()} for index in (0, 1))
-        result = compare(own, algos, steps, seeds, out=folder, algo_kwargs=kwargs, jobs=jobs)
+        episodes = 10 if suite == "million" else 0
+        result = compare(own, algos, steps, seeds, out=folder, algo_kwargs=kwargs, eval_episodes=episodes, jobs=jobs)
         assert not result.failures, result.failures
 
 
@@ -93,6 +113,42 @@ def show(records):
     print(grid(tables.summary(records), lambda row: markdown.estimate(row.final_return, row.ci_low, row.ci_high)))
 
 
+def show_million(records):
+    print(tables.runs(records)[["env", "seed", "final_return", "eval_return"]].round().to_string(index=False))
+
+
+def show_images(records):
+    """With the seconds of a whole run, and the share of PPO's in which ours reached its final return."""
+    seconds = tables.runs(records).groupby(["env", "algo"])["seconds"].mean()
+
+    def cell(row):
+        text = f"{markdown.number(row.final_return)} in {seconds[row.env, row.algo]:.0f} s"
+        share = row.seconds_to_target / seconds[row.env, "ppo"]
+        return text if row.algo == "ppo" else f"{text}; {'never' if np.isnan(share) else f'{share:.0%}'}"
+
+    print(grid(tables.summary(records, "ppo"), cell))
+
+
+def show_ablations(records):
+    """Mean scores over the tasks, where a random policy has 0 and TRPO's defaults end at 1."""
+    defaults = [run for run in load(RESULTS / "tasks.jsonl") if run["algo"] == "trpo" and run["env"] in TUNING]
+    runs = tables.runs(records + defaults)
+    low = runs["env"].map(lambda env: TUNING[env].random_return)
+    high = runs["env"].map(tables.runs(defaults).groupby("env")["final_return"].mean())
+    scores = runs[["half_way_return", "final_return"]].sub(low, axis=0).div(high - low, axis=0)
+    print(scores.groupby([runs["algo"], runs["env"]]).mean().groupby("algo").mean().round(2).to_string())
+
+
+def show_sac(records):
+    """Beside the return that TRPO's kept runs had after as many seconds."""
+    ours = tables.curves([run for run in load(RESULTS / "million.jsonl") if run["algo"] == "trpo"])
+    for env, runs in tables.runs(records).groupby("env"):
+        seconds, curve = runs["seconds"].mean(), ours[ours["env"] == env].groupby("steps")[["seconds", "return"]].mean()
+        steps = (curve["seconds"] - seconds).abs().idxmin()
+        print(f"{env}, {seconds:.0f} s: SAC {runs['final_return'].mean():.0f}", end=", ")
+        print(f"TRPO {curve.loc[steps, 'return']:.0f} after {steps} steps")
+
+
 def show_costs(records):
     """The excess is by how much an episode's cost is over the limit, on average over the curve of a run."""
     keys = ["env", "algo", "seed"]
@@ -105,7 +161,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("suite", choices=SUITES)
     parser.add_argument("--out", type=pathlib.Path, help="train whatever this folder lacks")
-    parser.add_argument("--seeds", nargs="+", type=int, default=[201, 202, 203])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[301, 302, 303, 304, 305])
     parser.add_argument("--only", nargs="+", help="the labels to train")
     parser.add_argument("--envs", nargs="+", help="the environments to train on")
     parser.add_argument("--jobs", type=int)
@@ -118,4 +174,4 @@ if __name__ == "__main__":
         sources.append(args.out)
     if args.keep:
         export(sources, kept)
-    {"tasks": show_tasks, "costs": show_costs}.get(args.suite, show)(load(sources))
+    globals().get(f"show_{args.suite}", show)(load(sources))

@@ -1,6 +1,8 @@
 """PPO with a KL penalty."""
 
+import contextlib
 import math
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -126,7 +128,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             # Descend, for some epochs of minibatches.
             origin, coordinates = Checkpoint([*actor, *critic]), update.critic.coordinates
             minibatches = region.rollout.minibatches(network.chunk, self.batch_size, self.n_epochs)
-            descend(network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world)
+            with self._rate_for(update):
+                descend(network, [*actor, *critic], losses, minibatches, coordinates, self.max_grad_norm, region.world)
 
             # Measure: shorten a step that went too far, and set β for the next rollout.
             move = self._limit(region, origin, max_kl, ceilings(constraints))
@@ -137,6 +140,18 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             if actor:
                 self._adapt(move.proposed_kl, share * region.radius)
             self._n_updates += self.n_epochs
+
+    @contextlib.contextmanager
+    def _rate_for(self, update: Update) -> Iterator[None]:
+        """Adam's noise alone has a KL that goes with the rate squared, so the actor's rate follows the radius."""
+        group = self.policy.optimizer.param_groups[0]
+        rate = group["lr"]
+        if update.recomputes and self._is_ours("learning_rate"):
+            group["lr"] = rate * min(math.sqrt(update.region.radius / defaults.MINIBATCH_RADIUS), 1)
+        try:
+            yield
+        finally:
+            group["lr"] = rate
 
     def _max_kl(self, region: TrustRegion) -> float:
         adapting = self.adapt_learning_rate or (self.adapt_kl_coef and self.kl_coef > 0)

@@ -139,6 +139,10 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
             policy = getattr(self.reference_policy, "policy", self.reference_policy)
             self.reference_policy = frozen_copy(policy, self.observation_space, self.action_space)
 
+    def _is_ours(self, name: str) -> bool:
+        """Whether an argument was left to our defaults, and has not been assigned since."""
+        return not self.textbook and name in self._chosen and self._chosen[name] == getattr(self, name)
+
     def _current(self, name: str) -> Any:
         return current(name, getattr(self, name), self._current_progress_remaining)
 
@@ -323,7 +327,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         """Choose ``gamma`` and ``gae_lambda`` for the next rollout, unless the user has."""
         if self._preset.horizon and self.n_critic_rollouts:
             for name, value in self._preset.horizon(update.episode_length if update.recomputes else None).items():
-                if self._chosen.get(name) == getattr(self, name):
+                if self._is_ours(name):
                     self._chosen = self._chosen | {name: value}
                     setattr(self, name, value)
                     setattr(self.rollout_buffer, name, value)
@@ -332,7 +336,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         """Give the trust region its objective, and return the constraints of any cost limits and reference."""
         if self.target_kl is None and not self.textbook and self.cost_limit is None:
             update.follow_pace()
-        objective, limits = update.objective(self._current("ent_coef")), Limits(update)
+        ent_coef = None if self._is_ours("ent_coef") else self._current("ent_coef")
+        objective, limits = update.objective(ent_coef), Limits(update)
         for key, limit in self._cost_limits().items():
             limits.add_cost(key, limit, self._cost_critics[key], critic_epochs)
         if self.reference_policy is not None:

@@ -44,6 +44,8 @@ ROLLOUT = 512
 MANY_ENVS = 64
 """From this many environments on, new samples are taken to be cheaper than going over old ones again."""
 CRITIC_EPOCHS = 6
+HOLD, LEVEL = 0.06, 0.45
+MINIBATCH_RADIUS = 0.03
 
 
 def _action_count(space: spaces.Space) -> int:
@@ -65,12 +67,20 @@ def fading(updates: int) -> float:
     return 1 / min(1 + updates / 400, 10)
 
 
+def entropy_hold(share: float, updates: int, action_space: spaces.Space) -> float:
+    """The weight of the entropy of discrete actions, when it is this share of the most that it could be.
+
+    An action that is no longer drawn cannot be found to be good later. A constant bonus costs precision instead.
+    """
+    return HOLD * fading(updates) * min(max((LEVEL - share) / 0.15, 0), 1) / math.sqrt(_action_count(action_space))
+
+
 def _our_radius(samples: int, updates: int, minibatches: bool) -> float:
     """A larger rollout gives a surer direction, and a policy that has come far needs finer steps.
 
     Minibatch steps spend part of their KL on noise, and get twice as much.
     """
-    return (0.03 if minibatches else 0.015) * min(max(math.sqrt(samples / ROLLOUT), 1), 3) * fading(updates)
+    return (MINIBATCH_RADIUS if minibatches else 0.015) * min(max(math.sqrt(samples / ROLLOUT), 1), 3) * fading(updates)
 
 
 def _our_arguments(task: Task) -> dict[str, Any]:
@@ -94,6 +104,7 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "batch_size": max(
             min(size // 4, round(math.sqrt(size * ROLLOUT / (16 if replays else 32 if quick_cnn else 4)))), 16
         ),
+        "ent_coef": 0.0,
         "standardize": True,
         "n_critic_rollouts": 8 if replays else 0,
         "n_actor_rollouts": 1 if "n_epochs" in task.given else 4,  # Minibatch steps gain more from further epochs.
@@ -117,6 +128,7 @@ def _textbook_arguments(task: Task) -> dict[str, Any]:
         "batch_size": 64,
         "gamma": 0.99,
         "gae_lambda": 0.95,
+        "ent_coef": 0.0,
         "standardize": False,
         "n_critic_rollouts": 0,
         "n_actor_rollouts": 1,
@@ -136,7 +148,7 @@ OURS = Preset(
     _our_arguments,
     _our_radius,
     _our_horizon,
-    noise_pull=0.06,
+    noise_pull=0.03,
     own_critic=True,
     fitted_exploration=True,
     is_patient=True,

@@ -62,8 +62,11 @@ class SharedArguments:
         "at 0.01.",
     ] = None
     ent_coef: Annotated[
-        float | Schedule, rules.or_schedule(rules.FINITE), "The weight of the entropy bonus in the objective."
-    ] = 0.0
+        float | Schedule | Auto,
+        rules.or_schedule(rules.FINITE),
+        "The weight of the entropy bonus in the objective. None is 0, with a bonus for discrete actions only while "
+        "their entropy is under 45% of its largest value; under `textbook` it is plain 0.",
+    ] = None
     cost_limit: Annotated[
         float | Schedule | dict[str, float | Schedule] | None,
         rules.LIMITS,

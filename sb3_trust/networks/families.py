@@ -55,6 +55,10 @@ class Family(ABC):
     def fisher(self, outputs: th.Tensor) -> Product:
         """Multiplication by the Hessian of ``kl(outputs, ·)`` at ``outputs``."""
 
+    def largest_entropy(self, outputs: th.Tensor) -> th.Tensor | None:
+        """That of a uniform draw among the allowed actions. None unless all actions are discrete."""
+        return None
+
     def log_units(self, outputs: th.Tensor) -> th.Tensor | None:
         """For each output of the actor's last layer, the log of the unit to measure it in. None if all are logits."""
         return None
@@ -125,6 +129,9 @@ class _Logits(Family):
 
     def entropy_gradient(self, outputs: th.Tensor) -> th.Tensor:
         return -self.fisher(outputs)(outputs)
+
+    def largest_entropy(self, outputs: th.Tensor) -> th.Tensor:
+        return self.entropy(outputs.where(outputs.abs() > -IMPOSSIBLE / 2, 0))
 
 
 class Categorical(_Logits):

@@ -15,6 +15,8 @@ BLOCK_EPISODES = 4
 FACTOR = 0.7
 SPREADS = 60
 SMALLEST = 0.1
+ERRORS = 3
+FORGET = 0.2
 
 
 @dataclass(frozen=True)
@@ -42,9 +44,9 @@ class Pace:
         if mean >= self.best:
             return replace(new, best=mean, trust=min(self.trust / FACTOR, 1))
         error = (max(squares / episodes - mean**2, 0) / (episodes - 1)) ** 0.5
-        fell = self.best - mean > max(3 * error, (self.best - new.worst) / 20)
+        fell = self.best - mean > max(ERRORS * error, (self.best - new.worst) / 20)
         trust = max(self.trust * FACTOR, SMALLEST) if fell else self.trust
-        return replace(new, best=self.best + 0.2 * (mean - self.best), trust=trust)
+        return replace(new, best=self.best + FORGET * (mean - self.best), trust=trust)
 
     def share(self) -> float:
         usual = float(np.median(self.spreads))

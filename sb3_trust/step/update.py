@@ -10,7 +10,7 @@ from gymnasium import spaces
 from torch.nn.functional import pad
 
 from sb3_trust.compat.untrained import has_only_its_actor_trained
-from sb3_trust.defaults import Preset, fading, preset
+from sb3_trust.defaults import Preset, entropy_hold, fading, preset
 from sb3_trust.distributed.world import World
 from sb3_trust.hybrid.layout import layout_of
 from sb3_trust.networks.families import Gaussian, Hybrid
@@ -161,8 +161,8 @@ class Update:
             advantages = advantages / (spread or math.inf)
         return (weights * advantages).float()
 
-    def objective(self, ent_coef: float) -> dict[str, tuple[float, Term]]:
-        """The terms to maximize, with their weights: L, the entropy, and any of the user's.
+    def objective(self, ent_coef: float | None) -> dict[str, tuple[float, Term]]:
+        """The terms to maximize, with their weights: L, the entropy, and any of the user's. None is our ``ent_coef``.
 
         Our defaults add a Gaussian policy's reserve, and replace the advantages where the rewards leave it stuck.
         """
@@ -174,21 +174,28 @@ class Update:
             advantages = outwards if self.heads_outwards else advantages
         advantages = self.weighted(advantages, normalize, normalize)
         columns["advantages"] = th.zeros_like(advantages) if self._silence() else advantages
+        explores = normalize and self.rewards.has_signal and not self.tried_noise
+        if ent_coef is None:
+            ent_coef = self._entropy_hold() if explores else 0.0
+        self.log["ent_coef"] = ent_coef
         terms: dict[str, tuple[float, Term]] = {
             "surrogate": (1.0, Surrogate(columns["advantages"])),
             "entropy": (ent_coef, entropy_term(region.network.calls, ent_coef)),
         }
-        if (
-            self.recomputes
-            and self.preset.noise_pull
-            and normalize
-            and self.rewards.has_signal
-            and not self.tried_noise
-        ):
+        if explores and self.recomputes and self.preset.noise_pull:
             terms |= self._reserve()
         for name, function in (model.objective_terms or {}).items():
             terms[f"term_{name}"] = 1.0, users_term(name, function, region.network.calls, region.old)
         return terms
+
+    def _entropy_hold(self) -> float:
+        region, family = self.region, self.region.network.family
+        if family.largest_entropy(region.old.outputs(region.chunks[0])[:1]) is None:
+            return 0.0
+        outputs = map(region.old.outputs, region.chunks)
+        sums = sum(th.stack([family.entropy(x).sum(), family.largest_entropy(x).sum()]) for x in outputs)
+        entropy, largest = self.world.mean(sums).tolist()
+        return entropy_hold(entropy / largest, self.n_rollouts, self.model.action_space) if largest else 0.0
 
     def _reserve(self) -> dict[str, tuple[float, Term]]:
         policy, family = self.model.policy, self.region.network.family
