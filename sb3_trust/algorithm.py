@@ -129,7 +129,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         """Check the arguments, which a callback or ``load`` may have assigned, and fill in those left at None."""
         check_arguments(self, self._current_progress_remaining)
         chosen = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
-        vars(self).update(chosen, _chosen=self._chosen | chosen)
+        unchanged = {name: value for name, value in self._chosen.items() if getattr(self, name, None) == value}
+        vars(self).update(chosen, _chosen=unchanged | chosen)
         self._cost_limits()
         if self.reference_policy is None and self.reference_kl is not None:
             raise ArgumentError("`reference_kl` needs a `reference_policy`.")

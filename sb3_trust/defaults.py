@@ -44,7 +44,6 @@ ROLLOUT = 512
 MANY_ENVS = 64
 """From this many environments on, new samples are taken to be cheaper than going over old ones again."""
 CRITIC_EPOCHS = 6
-HOLD, LEVEL = 0.06, 0.45
 MINIBATCH_RADIUS = 0.03
 
 
@@ -72,7 +71,8 @@ def entropy_hold(share: float, updates: int, action_space: spaces.Space) -> floa
 
     An action that is no longer drawn cannot be found to be good later. A constant bonus costs precision instead.
     """
-    return HOLD * fading(updates) * min(max((LEVEL - share) / 0.15, 0), 1) / math.sqrt(_action_count(action_space))
+    shortfall = min(max((0.45 - share) / 0.15, 0), 1)
+    return 0.06 * shortfall * fading(updates) / math.sqrt(_action_count(action_space))
 
 
 def _our_radius(samples: int, updates: int, minibatches: bool) -> float:

@@ -28,7 +28,8 @@ class SharedArguments:
         float | Schedule | Auto,
         rules.or_schedule(rules.NON_NEGATIVE),
         "The optimizer's learning rate. In NPG and TRPO the optimizer trains the critic alone. None is 0.0025, or "
-        "for images 0.001, falling to 0.0004 at 4×84×84; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO.",
+        "for images 0.001, falling to 0.0004 at 4×84×84; under `textbook` it is 0.001, or 0.0003 in AdaptiveKLPPO. "
+        "On a replay, AdaptiveKLPPO's actor gets less of the default rate once the radius is under 0.03.",
     ] = None
     n_steps: Annotated[
         int | Auto,
@@ -64,8 +65,8 @@ class SharedArguments:
     ent_coef: Annotated[
         float | Schedule | Auto,
         rules.or_schedule(rules.FINITE),
-        "The weight of the entropy bonus in the objective. None is 0, with a bonus for discrete actions only while "
-        "their entropy is under 45% of its largest value; under `textbook` it is plain 0.",
+        "The weight of the entropy bonus in the objective. None is 0, except that discrete actions get a small bonus "
+        "while their entropy is under 45% of its largest value. Under `textbook` it is always 0.",
     ] = None
     cost_limit: Annotated[
         float | Schedule | dict[str, float | Schedule] | None,

@@ -55,10 +55,6 @@ class Family(ABC):
     def fisher(self, outputs: th.Tensor) -> Product:
         """Multiplication by the Hessian of ``kl(outputs, ·)`` at ``outputs``."""
 
-    def largest_entropy(self, outputs: th.Tensor) -> th.Tensor | None:
-        """That of a uniform draw among the allowed actions. None unless all actions are discrete."""
-        return None
-
     def log_units(self, outputs: th.Tensor) -> th.Tensor | None:
         """For each output of the actor's last layer, the log of the unit to measure it in. None if all are logits."""
         return None
@@ -115,7 +111,7 @@ class Gaussian(Family):
         return outputs.chunk(2, dim=1)[1]
 
 
-class _Logits(Family):
+class Logits(Family):
     """Outputs are logits: the natural parameters, for which several gradients take one form."""
 
     @abstractmethod
@@ -131,10 +127,11 @@ class _Logits(Family):
         return -self.fisher(outputs)(outputs)
 
     def largest_entropy(self, outputs: th.Tensor) -> th.Tensor:
+        """That of a uniform draw among the allowed actions."""
         return self.entropy(outputs.where(outputs.abs() > -IMPOSSIBLE / 2, 0))
 
 
-class Categorical(_Logits):
+class Categorical(Logits):
     """One or more independent choices, with their logits side by side."""
 
     def __init__(self, sizes: Sequence[int]) -> None:
@@ -184,7 +181,7 @@ class Categorical(_Logits):
         return lambda tangent: self._by_choice(lambda p, t: p * (t - (p * t).sum(1, keepdim=True)), probs, tangent)
 
 
-class Bernoulli(_Logits):
+class Bernoulli(Logits):
     def probs(self, outputs: th.Tensor) -> th.Tensor:
         return outputs.sigmoid()
 

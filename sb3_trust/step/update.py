@@ -13,7 +13,7 @@ from sb3_trust.compat.untrained import has_only_its_actor_trained
 from sb3_trust.defaults import Preset, entropy_hold, fading, preset
 from sb3_trust.distributed.world import World
 from sb3_trust.hybrid.layout import layout_of
-from sb3_trust.networks.families import Gaussian, Hybrid
+from sb3_trust.networks.families import Gaussian, Hybrid, Logits
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings
 from sb3_trust.rollout import buffers
@@ -190,7 +190,7 @@ class Update:
 
     def _entropy_hold(self) -> float:
         region, family = self.region, self.region.network.family
-        if family.largest_entropy(region.old.outputs(region.chunks[0])[:1]) is None:
+        if not isinstance(family, Logits):
             return 0.0
         outputs = map(region.old.outputs, region.chunks)
         sums = sum(th.stack([family.entropy(x).sum(), family.largest_entropy(x).sum()]) for x in outputs)

@@ -7,7 +7,7 @@ from gymnasium import spaces
 from stable_baselines3 import PPO
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_trust import TRPO
+from sb3_trust import TRPO, AdaptiveKLPPO
 from sb3_trust.defaults import suits_gpu
 from tests.support import Each, Toy, extractor, log, make, measured_update, same, weights
 
@@ -109,3 +109,47 @@ def test_a_small_update_takes_one_thread_and_gives_the_others_back(cls):
         assert (set(seen), th.get_num_threads()) == ({1}, 2)
     finally:
         th.set_num_threads(1)
+
+
+def sure_of_itself(model):
+    model.policy.action_net.bias.data[0] = 5
+    return model
+
+
+def test_discrete_actions_get_an_entropy_bonus_only_once_they_are_nearly_fixed(cls):
+    assert log(make(cls).learn(64), "ent_coef") == 0
+    assert log(sure_of_itself(make(cls)).learn(64), "ent_coef") == pytest.approx(0.06)
+    assert log(make(cls, "box", policy_kwargs={"log_std_init": -5}).learn(64), "ent_coef") == 0
+
+
+@pytest.mark.parametrize("kwargs", [{"ent_coef": 0.0}, {"textbook": True}])
+def test_that_bonus_can_be_turned_off_and_stays_so_in_a_zip(kwargs, tmp_path):
+    assert log(loaded(sure_of_itself(make(**kwargs)), tmp_path).learn(64), "ent_coef") == 0
+
+
+def test_an_entropy_weight_that_a_callback_takes_down_to_0_is_obeyed(tmp_path):
+    model, seen = loaded(sure_of_itself(make()), tmp_path), []
+    for model.ent_coef in (model.ent_coef, 0.01, 0.0):
+        seen.append(log(model.learn(64), "ent_coef"))
+    assert seen == pytest.approx([0.06, 0.01, 0])
+
+
+def test_a_choice_that_masks_have_narrowed_does_not_count_as_fixed():
+    class TwoOfMany(Toy):
+        def action_masks(self):
+            return np.arange(50) < 2
+
+    model = make(env=TwoOfMany(action_space=spaces.Discrete(50)), policy="MaskableMlpPolicy")
+    assert log(model.learn(64), "ent_coef") == 0
+
+
+@pytest.mark.parametrize(("given", "factor"), [({}, 0.1), ({"learning_rate": 2.5e-3}, 1)])
+def test_only_the_default_rate_of_a_minibatch_actor_follows_a_small_radius(given, factor):
+    rates = []
+
+    def note(policy, samples):
+        rates.append(policy.optimizer.param_groups[0]["lr"])
+        return th.zeros(())
+
+    model = make(AdaptiveKLPPO, target_kl=0.0003, objective_terms={"note": note}, **given).learn(64)
+    assert (min(rates), log(model, "learning_rate")) == pytest.approx((2.5e-3 * factor, 2.5e-3))

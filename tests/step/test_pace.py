@@ -17,14 +17,16 @@ def test_episodes_are_summed_across_rollouts():
 def shares(returns, noise=0.0, spreads=None):
     pace, rng, seen = Pace(), np.random.default_rng(0), []
     for level, spread in zip(returns, spreads or [1.0] * len(returns), strict=True):
-        rewards = (level + noise * rng.normal(size=(8, 1))).repeat(512, 0) / 512
+        rewards = (level + np.reshape(noise, (-1, 1))[len(seen) % np.size(noise)] * rng.normal(size=(8, 1))).repeat(
+            512, 0
+        ) / 512
         pace = pace.observe(rewards, np.arange(4096)[:, None] % 512 == 511, True, spread, World())
         seen.append(pace.share())
     return seen
 
 
 def test_a_fall_narrows_the_radius_and_a_new_best_widens_it():
-    assert shares([0, 100, 50, 50, 120]) == pytest.approx([1, 1, 0.7, 0.49, 0.7])
+    assert shares([0, 100, 50, 50, 120], noise=2) == pytest.approx([1, 1, 0.7, 0.49, 0.7])
 
 
 def test_a_noisy_plateau_keeps_it_wide():
@@ -32,4 +34,22 @@ def test_a_noisy_plateau_keeps_it_wide():
 
 
 def test_small_advantages_narrow_it():
-    assert shares([1, 2, 3, 4], spreads=[1, 1, 1, 0.2]) == pytest.approx([1, 1, 1, 0.3])
+    assert shares([1, 2, 3, 4], noise=0.1, spreads=[1, 1, 1, 0.2]) == pytest.approx([1, 1, 1, 0.3])
+
+
+def test_returns_that_are_all_alike_nearly_stop_it_and_it_comes_back_slowly():
+    seen = shares([0, 100] + [90] * 4, noise=[0, 0, 4, 4, 4, 4])
+    assert seen[:2] == pytest.approx([1, 0.01])
+    assert np.all(np.array(seen[2:]) <= [0.04, 0.16, 0.64, 1]) and seen[-1] > 0.2
+
+
+def test_one_better_episode_ends_such_a_stop_at_once():
+    pace, ends = Pace(), np.ones((4096, 1), bool)
+    for level in (-700.0, -200.0):
+        pace = pace.observe(np.full((4096, 1), level), ends, True, 1.0, World())
+    after = [pace.observe(np.array([[x]]), ends[:1], True, 1.0, World()).share() for x in (-300.0, -200.0, -150.0)]
+    assert after == [0.01, 0.01, 1]
+
+
+def test_a_large_constant_in_the_returns_does_not_stop_it():
+    assert shares([1e6, 1e6 + 10, 1e6 + 20], noise=1) == [1, 1, 1]
