@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 
 import sb3_trust
 from benchmarks.cells import CELLS
+from benchmarks.images import N_ENVS
 
 
 class BeforeTrain(BaseCallback):
@@ -23,6 +24,8 @@ class BeforeTrain(BaseCallback):
 
 if __name__ == "__main__":
     name, samples, before = sys.argv[1], int(sys.argv[2]), BeforeTrain()
-    getattr(sb3_trust, name)("CnnPolicy", CELLS["cnn_84"].make_env(), n_steps=samples, device="cpu").learn(1, before)
+    getattr(sb3_trust, name)("CnnPolicy", CELLS["cnn_84"].make_env(), n_steps=samples // N_ENVS, device="cpu").learn(
+        1, before
+    )
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     print(f"{name}, {samples} samples: train() adds {(peak - before.resident) / 1e6:.0f} MB")

@@ -24,7 +24,7 @@ INTRODUCTION = """# Arguments
 the like. As in SB3, that does not hold for `learning_rate`, `n_steps`, `gamma`, `gae_lambda` or the policy's \
 arguments: pass those to `load`. A schedule is a function of the remaining progress, which goes from 1 to 0. \
 An *image* is a Box of three dimensions, other than one of under 1,296 entries that the policy just flattens. \
-[The algorithms](algorithms.md#what-the-defaults-add) explains the defaults, and the *replay*.
+[What the defaults do](defaults.md) explains them, and the *replay*.
 
 `learn`, `predict`, `save` and `load` take SB3's arguments. For [masks](masks-and-memory.md), `learn` also takes \
 `use_masking`, and `predict` takes `action_masks`.
@@ -58,9 +58,13 @@ def test_the_page_of_logged_keys_lists_those_that_are_logged():
 
 
 def test_links_between_pages_lead_somewhere():
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([^)#:]+)[#)]", page.read_text(encoding="utf-8")):
-            assert (page.parent / target).exists(), (page.name, target)
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", page.read_text(encoding="utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), (page.name, name)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8").lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in titles], (page.name, anchor)
 
 
 if __name__ == "__main__":

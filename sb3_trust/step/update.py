@@ -12,8 +12,6 @@ from torch.nn.functional import pad
 from sb3_trust.compat.untrained import has_only_its_actor_trained
 from sb3_trust.defaults import Preset, entropy_hold, fading, preset
 from sb3_trust.distributed.world import World
-from sb3_trust.hybrid.layout import layout_of
-from sb3_trust.networks.families import Gaussian, Hybrid, Logits
 from sb3_trust.networks.mlp.network import MlpNetwork
 from sb3_trust.networks.network import Findings
 from sb3_trust.rollout import buffers
@@ -24,7 +22,8 @@ from sb3_trust.scaling.rewards import Rewards
 from sb3_trust.step import prepare
 from sb3_trust.step.constraints import Constraints
 from sb3_trust.step.critic import Critic, estimate
-from sb3_trust.step.objectives import GaussianReserve, Surrogate, Term, entropy_term, users_term
+from sb3_trust.step.exploring import entropy_share, gaussian_reserve, only_charges_for_effort
+from sb3_trust.step.objectives import Surrogate, Term, entropy_term, users_term
 from sb3_trust.step.pace import Pace
 from sb3_trust.step.region import TrustRegion
 
@@ -176,54 +175,25 @@ class Update:
         columns["advantages"] = th.zeros_like(advantages) if self._silence() else advantages
         explores = normalize and self.rewards.has_signal and not self.tried_noise
         if ent_coef is None:
-            ent_coef = self._entropy_hold() if explores else 0.0
+            ent_coef = entropy_hold(entropy_share(region), self.n_rollouts, model.action_space) if explores else 0.0
         self.log["ent_coef"] = ent_coef
         terms: dict[str, tuple[float, Term]] = {
             "surrogate": (1.0, Surrogate(columns["advantages"])),
             "entropy": (ent_coef, entropy_term(region.network.calls, ent_coef)),
         }
-        if explores and self.recomputes and self.preset.noise_pull:
-            terms |= self._reserve()
+        pull = self.preset.noise_pull * fading(self.n_rollouts) if explores and self.recomputes else 0.0
+        if pull and (reserve := gaussian_reserve(region, pull, self.statistics)):
+            terms["reserve"] = 1.0, reserve
         for name, function in (model.objective_terms or {}).items():
             terms[f"term_{name}"] = 1.0, users_term(name, function, region.network.calls, region.old)
         return terms
 
-    def _entropy_hold(self) -> float:
-        region, family = self.region, self.region.network.family
-        if not isinstance(family, Logits):
-            return 0.0
-        outputs = map(region.old.outputs, region.chunks)
-        sums = sum(th.stack([family.entropy(x).sum(), family.largest_entropy(x).sum()]) for x in outputs)
-        entropy, largest = self.world.mean(sums).tolist()
-        return entropy_hold(entropy / largest, self.n_rollouts, self.model.action_space) if largest else 0.0
-
-    def _reserve(self) -> dict[str, tuple[float, Term]]:
-        policy, family = self.model.policy, self.region.network.family
-        plain = type(family) is Hybrid or (type(family) is Gaussian and not family.squashed)
-        if not plain or self.model.use_sde or not hasattr(policy, "log_std"):
-            return {}
-        own = slice(-layout_of(policy).n_continuous, None)  # In a hybrid policy, the Gaussian comes last.
-        space, now = policy.action_space, self.region.old.outputs(self.region.chunks[0])[0, own]
-        first = self.statistics.setdefault("first log_std", self.world.mean(now.clone()).cpu().numpy())
-        log_std, low, high = (th.as_tensor(x.ravel()[own]).to(now) for x in (first, space.low, space.high))
-        pull = self.preset.noise_pull * fading(self.n_rollouts) / math.sqrt(len(now))
-        return {"reserve": (1.0, GaussianReserve(log_std, pull, low, high))}
-
     def _is_stuck(self, replay: Replay) -> bool:
         """Whether no episode finds a way out, and the rewards only charge for time, or early in a run for effort."""
-        space, rewards = self.model.action_space, replay.rewards["reward"][replay.first :]
         if not self.rewards.has_signal:
             return self.rewards.last is not None and self.rewards.last < 0
-        if self.n_rollouts >= EFFORT_UPDATES or not isinstance(space, spaces.Box):
-            return False
-        stuck = rewards.max() <= 0 and not replay.terminated.any()
-        if stuck:  # The price of effort may drift, as under VecNormalize. Any other term would make it jump.
-            effort = np.square(
-                replay.arrays["actions"][replay.first :].clip(space.low.ravel(), space.high.ravel())
-            ).sum(2)
-            prices = np.log(np.maximum(-rewards, 1e-30) / np.maximum(effort, 1e-30))
-            stuck = len(prices) > 1 and np.quantile(np.abs(np.diff(prices, axis=0)), 0.9) < 0.02
-        return not self.world.any(not stuck)
+        space, early = self.model.action_space, self.n_rollouts < EFFORT_UPDATES
+        return early and isinstance(space, spaces.Box) and only_charges_for_effort(replay, space, self.world)
 
     def _silence(self) -> str | None:
         """Why the advantages count as 0, if they do."""

@@ -129,7 +129,8 @@ def test_that_bonus_can_be_turned_off_and_stays_so_in_a_zip(kwargs, tmp_path):
 
 def test_an_entropy_weight_that_a_callback_takes_down_to_0_is_obeyed(tmp_path):
     model, seen = loaded(sure_of_itself(make()), tmp_path), []
-    for model.ent_coef in (model.ent_coef, 0.01, 0.0):
+    for weight in (model.ent_coef, 0.01, 0.0):
+        model.ent_coef = weight
         seen.append(log(model.learn(64), "ent_coef"))
     assert seen == pytest.approx([0.06, 0.01, 0])
 
