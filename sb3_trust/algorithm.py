@@ -26,7 +26,7 @@ from sb3_trust.arguments import ArgumentError, arguments, check_arguments, curre
 from sb3_trust.collect.collector import Collector
 from sb3_trust.compat import building, zips
 from sb3_trust.compat.cost_critics import build_cost_critic, saved_state
-from sb3_trust.compat.infos import quick_infos
+from sb3_trust.compat.dummy_vec_env import quick_copies
 from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
 from sb3_trust.compat.switches import one_numpy_thread, one_thread, same_noise, unvalidated
@@ -269,7 +269,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     def collect_rollouts(self, env: VecEnv, callback: BaseCallback, rollout_buffer: Any, n_rollout_steps: int) -> bool:
         self._trying_noise = self._radius_search is not None
         collect = functools.partial(super().collect_rollouts, env, callback, rollout_buffer, n_rollout_steps)
-        with one_numpy_thread(self.n_envs > 1 and defaults.is_small(self.policy)), quick_infos(innermost(env)):
+        with one_numpy_thread(self.n_envs > 1 and defaults.is_small(self.policy)), quick_copies(innermost(env)):
             finished = self._shared_run.rollout(collect) if self._shared_run else collect()
         self._episodes_go_on &= finished
         if search := self._radius_search:

@@ -387,3 +387,13 @@ def test_each_step_has_infos_of_its_own():
     collect(make(env=env), Each(lambda callback: infos.append(callback.locals["infos"])))
     assert [infos[1][0]["count"], infos[2][0]["seen"]] == [2, [0, 1, 2]]
     assert type(infos[0]) is type(env.buf_infos) is list
+
+
+@pytest.mark.parametrize("name", ["vector", "dict"])
+def test_the_observations_that_a_callback_keeps_are_its_own(name):
+    kept, model = [], make(observation=OBSERVATIONS[name])
+    model.learn(64, Each(step=lambda callback: kept.append(callback.locals["new_obs"])))
+    stored = model.rollout_buffer.observations
+    rows, stored = ([x["z"] for x in kept], stored["z"]) if name == "dict" else (kept, stored)
+    assert np.array_equal(np.concatenate(rows[:-1]), stored.reshape(64, -1)[1:])
+    assert type(model.env.buf_obs) is type(make().env.buf_obs)
