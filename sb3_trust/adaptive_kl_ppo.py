@@ -60,8 +60,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
     max_ratio: Annotated[
         float | Auto,
         rules.AT_LEAST_ONE,
-        "Past this ratio the surrogate grows as log r, so that no single sample can outbid the penalty. None is 1.5, "
-        "or inf with `clip_range` or under `textbook`.",
+        "Above this probability ratio the surrogate grows only logarithmically, so that one sample's gain cannot "
+        "outweigh the KL penalty. None is 1.5, or inf with `clip_range` or under `textbook`.",
     ] = None
     clip_range: Annotated[
         float | Schedule | None, rules.or_schedule(rules.POSITIVE), "PPO's clipping of the ratio. None is off."
@@ -71,7 +71,11 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
         rules.or_schedule(rules.POSITIVE),
         "PPO's clipping of the value, in the reward's units. None is off.",
     ] = None
-    vf_coef: Annotated[float, rules.NON_NEGATIVE, "The weight of the value loss."] = 0.5
+    vf_coef: Annotated[
+        float,
+        rules.NON_NEGATIVE,
+        "The weight of the value loss. It has no effect on a replay, where the critic is fitted apart.",
+    ] = 0.5
     max_grad_norm: Annotated[float, rules.POSITIVE_OR_INF, "Longer gradients are scaled down to this norm."] = 0.5
 
     def __post_init__(self, _init_setup_model: bool) -> None:
@@ -146,7 +150,8 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
         """Adam's noise alone has a KL that goes with the rate squared, so the actor's rate follows the radius."""
         group = self.policy.optimizer.param_groups[0]
         rate = group["lr"]
-        if update.recomputes and self._is_ours("learning_rate"):
+        is_ours = self.lr_schedule(self._current_progress_remaining) == self._chosen.get("learning_rate")
+        if update.recomputes and is_ours and not self.textbook:
             group["lr"] = rate * min(math.sqrt(update.region.radius / defaults.MINIBATCH_RADIUS), 1)
         try:
             yield

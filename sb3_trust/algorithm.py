@@ -60,6 +60,17 @@ _TRANSIENT = (
 )
 
 
+class _OursUntilAssigned:
+    """For an argument whose default adapts: assigning it ends that, even if the value is the same. Reads are plain."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __set__(self, model: Any, value: Any) -> None:
+        chosen = {name: x for name, x in vars(model).get("_chosen", {}).items() if name != self._name}
+        vars(model).update({self._name: value}, _chosen=chosen)
+
+
 class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": ActorCriticPolicy,
@@ -76,6 +87,9 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
     _saved_radius: float | None = None
     """The first radius of a model that was saved in format 1, which narrowed by another rule."""
     _auto_device = _trying_noise = _episodes_go_on = False
+    ent_coef: Any = _OursUntilAssigned()
+    gamma: Any = _OursUntilAssigned()
+    gae_lambda: Any = _OursUntilAssigned()
 
     # Building
 
@@ -129,8 +143,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         """Check the arguments, which a callback or ``load`` may have assigned, and fill in those left at None."""
         check_arguments(self, self._current_progress_remaining)
         chosen = {name: value for name, value in self._defaults().items() if getattr(self, name) is None}
-        unchanged = {name: value for name, value in self._chosen.items() if getattr(self, name, None) == value}
-        vars(self).update(chosen, _chosen=unchanged | chosen)
+        vars(self).update(chosen, _chosen=self._chosen | chosen)
         self._cost_limits()
         if self.reference_policy is None and self.reference_kl is not None:
             raise ArgumentError("`reference_kl` needs a `reference_policy`.")
@@ -329,8 +342,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
         if self._preset.horizon and self.n_critic_rollouts:
             for name, value in self._preset.horizon(update.episode_length if update.recomputes else None).items():
                 if self._is_ours(name):
-                    self._chosen = self._chosen | {name: value}
-                    setattr(self, name, value)
+                    vars(self).update({name: value}, _chosen=self._chosen | {name: value})
                     setattr(self.rollout_buffer, name, value)
 
     def _build_objective(self, update: Update, critic_epochs: int) -> Constraints:

@@ -136,10 +136,10 @@ def check_arguments(model: Any, progress: float) -> None:
             continue
         if rule.scheduled and callable(value):
             current(name, value, progress)
-        elif rule.accepts(value):
-            setattr(model, name, rule.convert(value))
-        else:
+        elif not rule.accepts(value):
             raise ArgumentError(f"`{name}` must be {rule.expected}, not {value!r}.")
+        elif (plain := rule.convert(value)) is not value:
+            setattr(model, name, plain)
 
 
 def current(name: str, value: Any, progress: float) -> Any:

@@ -112,7 +112,7 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "cg_max_steps": 8 if replays else 6,
         "layerwise": layerwise,
         # The Fisher matrix is a sum over the choices.
-        "cg_damping": (0.006 if layerwise else 0.06) * _action_count(task.action_space),
+        "cg_damping": 0.06 * _action_count(task.action_space),
         "sub_sampling_factor": math.ceil(size / fisher_samples),
         "n_critic_updates": CRITIC_EPOCHS if replays else 3 if task.has_images or many else 4,
         "momentum": 0.0,

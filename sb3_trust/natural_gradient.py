@@ -11,8 +11,11 @@ import torch as th
 from sb3_trust import arguments as rules
 from sb3_trust.algorithm import TrustRegionAlgorithm
 from sb3_trust.arguments import Auto
+from sb3_trust.networks.autograd import AutogradNetwork
+from sb3_trust.networks.network import Network
 from sb3_trust.networks.parameters import Checkpoint, Parts
 from sb3_trust.optim import Solution, conjugate_gradient
+from sb3_trust.rollout.data import Rollout
 from sb3_trust.step.constraints import ceilings, constrain
 from sb3_trust.step.quadratic import QuadraticModel
 from sb3_trust.step.region import Ceilings, Move, TrustRegion
@@ -20,6 +23,8 @@ from sb3_trust.step.update import Update
 
 AIM = 1 - 1e-4
 """Steps aim just inside the radius, so that rounding does not decide on which side an exact model lands."""
+LAYERWISE_DAMPING = 0.1
+"""The share of `cg_damping` that it takes. Splitting the damping between two factors adds some of its own."""
 
 
 @dataclass(eq=False, repr=False)
@@ -37,14 +42,15 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     cg_damping: Annotated[
         float | Auto,
         rules.NON_NEGATIVE,
-        "Added to the diagonal of the Fisher matrix, which is summed over action dimensions. None is 0.06 for each "
-        "dimension, 0.006 with `layerwise`, or 0.1 in all under `textbook`.",
+        "Added to the diagonal of the Fisher matrix, which is summed over action dimensions. The layer-wise solve "
+        "adds a tenth of it. None is 0.06 for each dimension, or 0.1 in all under `textbook`.",
     ] = None
     sub_sampling_factor: Annotated[
         int | Auto,
         rules.integer(1),
-        "The solve uses as many samples as one in this many of a rollout, drawn from the whole replay. The "
-        "gradient and the KL use all. None keeps 512 to 2,048 samples, or 128 to 512 images; it is 1 under `textbook`.",
+        "The Fisher matrix is estimated from `n_steps * n_envs / sub_sampling_factor` states, drawn from the whole "
+        "replay. The gradient and the KL use all. "
+        "None keeps 512 to 2,048 samples, or 128 to 512 images; it is 1 under `textbook`.",
     ] = None
     n_critic_updates: Annotated[
         int | Auto,
@@ -61,8 +67,8 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
         bool | Auto,
         rules.BOOLEAN,
         "Solve with a Kronecker-factored Fisher matrix (K-FAC) instead of conjugate gradient, if the actor's weights "
-        "are all in plain Linear and Conv2d layers. None is on for images, unless `cg_max_steps` or `textbook` is "
-        "given.",
+        "are all in plain Linear and Conv2d layers. None is on for images with no LSTM, unless `cg_max_steps` or "
+        "`textbook` is given.",
     ] = None
     damped_step: Annotated[
         bool,
@@ -114,10 +120,20 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
             update.log |= {"backtracks": move.backtracks, "is_line_search_success": float(move.fraction > 0)}
             self._n_updates += 1
 
-    def _solve(self, model: QuadraticModel, gradient: th.Tensor) -> Solution:
-        # A `cg_max_steps` that is given later, to load() or by a callback, is obeyed too.
+    @property
+    def _is_layerwise(self) -> bool:
+        """A `cg_max_steps` that is given later, to load() or by a callback, overrules the default too."""
         overruled = "layerwise" in self._chosen and self._chosen.get("cg_max_steps") != self.cg_max_steps
-        if self.layerwise and not overruled and (x := model.solve_layerwise(gradient, self.cg_damping)) is not None:
+        return bool(self.layerwise) and not overruled
+
+    def _network(self, rollout: Rollout) -> Network:
+        if self._is_layerwise:  # It reads each layer through hooks, which the fast path never calls.
+            return AutogradNetwork(self.policy, rollout, self._world, self._findings)
+        return super()._network(rollout)
+
+    def _solve(self, model: QuadraticModel, gradient: th.Tensor) -> Solution:
+        x = model.solve_layerwise(gradient, LAYERWISE_DAMPING * self.cg_damping) if self._is_layerwise else None
+        if x is not None:
             return Solution(x, 0, math.nan)
         return conjugate_gradient(model.fisher_product, gradient, self.cg_damping, self.cg_max_steps)
 

@@ -34,8 +34,8 @@ class SharedArguments:
     n_steps: Annotated[
         int | Auto,
         rules.integer(1),
-        "Steps in each environment between updates. None shares 512 among the environments, with at least 16 each, or"
-        " twice that without a replay; under `textbook` it is 2,048 each.",
+        "Steps in each environment between updates. None is max(512 // n_envs, 16), or max(1024 // n_envs, 32) "
+        "without a replay; under `textbook` it is 2,048.",
     ] = None
     batch_size: Annotated[
         int | Auto,
@@ -53,7 +53,7 @@ class SharedArguments:
         float | Auto,
         rules.UNIT,
         "GAE's trade-off between bias (0) and variance (1). None is 0.85; without a replay it is 0.95, or 0.9 for "
-        "images.",
+        "images with no LSTM.",
     ] = None
     target_kl: Annotated[
         float | Schedule | None,
@@ -66,7 +66,7 @@ class SharedArguments:
         float | Schedule | Auto,
         rules.or_schedule(rules.FINITE),
         "The weight of the entropy bonus in the objective. None is 0, except that discrete actions get a small bonus "
-        "while their entropy is under 45% of its largest value. Under `textbook` it is always 0.",
+        "while their entropy is under 45% of its largest value. Under `textbook`, None is plain 0.",
     ] = None
     cost_limit: Annotated[
         float | Schedule | dict[str, float | Schedule] | None,

@@ -24,7 +24,8 @@ INTRODUCTION = """# Arguments
 the like. As in SB3, that does not hold for `learning_rate`, `n_steps`, `gamma`, `gae_lambda` or the policy's \
 arguments: pass those to `load`. A schedule is a function of the remaining progress, which goes from 1 to 0. \
 An *image* is a Box of three dimensions, other than one of under 1,296 entries that the policy just flattens. \
-[What the defaults do](defaults.md) explains them, and the *replay*.
+The *replay* is the last few rollouts, which an update uses again. \
+[What the defaults do](defaults.md) explains it.
 
 `learn`, `predict`, `save` and `load` take SB3's arguments. For [masks](masks-and-memory.md), `learn` also takes \
 `use_masking`, and `predict` takes `action_masks`.

@@ -57,6 +57,9 @@ def build_policy(model: Any) -> Any:
         # policy.save forgets an unshared extractor, and policy.load then writes the critic's over the actor's.
         parameters = policy._get_constructor_parameters() | {"share_features_extractor": False}
         policy._get_constructor_parameters = functools.partial(dict, parameters)
+    elif is_stock_built(policy):
+        # A shared extractor is loaded under each of its names. Given weights for two, the actor's must come last.
+        policy._modules["pi_features_extractor"] = policy._modules.pop("pi_features_extractor")
     return policy
 
 

@@ -58,8 +58,18 @@ def pass_extractor_to_critic(policy: Any) -> None:
 
 
 def has_only_its_actor_trained(policy: Any) -> bool:
-    """As after cloning another policy's behaviour."""
-    hidden = getattr(getattr(policy, "mlp_extractor", None), "policy_net", nn.Identity()).modules()
-    head = getattr(policy, "value_net", None)
-    trained = any(type(layer) is nn.Linear and not is_untrained(policy, layer) for layer in hidden)
+    """As after cloning another policy's behaviour. A pretrained extractor under an untrained head does not count."""
+
+    def is_trained(module: Any) -> bool:
+        layers = module.modules() if isinstance(module, nn.Module) else ()
+        return any(type(layer) in (nn.Linear, nn.Conv2d) and not is_untrained(policy, layer) for layer in layers)
+
+    hidden, head = (
+        getattr(getattr(policy, "mlp_extractor", None), "policy_net", None),
+        getattr(policy, "value_net", None),
+    )
+    if hidden is not None and not list(hidden.parameters()):  # As after SB3's CNN.
+        trained = all(is_trained(getattr(policy, name, None)) for name in ("pi_features_extractor", "action_net"))
+    else:
+        trained = is_trained(hidden)
     return trained and type(head) is nn.Linear and is_untrained(policy, head)

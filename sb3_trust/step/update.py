@@ -204,14 +204,17 @@ class Update:
 
     def follow_pace(self) -> None:
         """Narrow the radius where the returns have stopped rising."""
-        if self.collected is None or not self.recomputes or not self.rewards.has_signal:
+        if self.collected is None or not self.recomputes:
             return
         rewards, wrapper = self.collected.rewards, self.model.get_vec_normalize_env()
         spread = math.sqrt(self.world.moments(self.region.rollout.newest("advantages"))[1])
         if wrapper is not None:
             rewards, spread = wrapper.unnormalize_reward(rewards), float(wrapper.unnormalize_reward(spread))
-        pace = Pace(**self.statistics.get("pace", {}) if self.n_rollouts else {})
-        pace = pace.observe(rewards, self.collected.dones, self.continues, spread, self.world)
+        before = Pace(**self.statistics.get("pace", {}) if self.n_rollouts else {})
+        pace = before.observe(rewards, self.collected.dones, self.continues, spread, self.world)
+        if not self.rewards.has_signal:  # The rollout does not count, but its episodes go on.
+            self.statistics["pace"] = vars(before) | {"running": pace.running}
+            return
         self.statistics["pace"] = vars(pace)
         self.region.narrow(pace.share() * self.region.radius)
 

@@ -127,12 +127,12 @@ def test_that_bonus_can_be_turned_off_and_stays_so_in_a_zip(kwargs, tmp_path):
     assert log(loaded(sure_of_itself(make(**kwargs)), tmp_path).learn(64), "ent_coef") == 0
 
 
-def test_an_entropy_weight_that_a_callback_takes_down_to_0_is_obeyed(tmp_path):
-    model, seen = loaded(sure_of_itself(make()), tmp_path), []
-    for weight in (model.ent_coef, 0.01, 0.0):
-        model.ent_coef = weight
-        seen.append(log(model.learn(64), "ent_coef"))
-    assert seen == pytest.approx([0.06, 0.01, 0])
+def test_assigning_the_value_that_a_default_has_makes_it_the_users(tmp_path):
+    model = loaded(sure_of_itself(make(env=Toy(horizon=500))), tmp_path)
+    model.gamma = 0.99
+    assert log(model.learn(256), "ent_coef") > 0 and model.gamma == 0.99
+    model.ent_coef = 0.0
+    assert log(model.learn(64), "ent_coef") == 0
 
 
 def test_a_choice_that_masks_have_narrowed_does_not_count_as_fixed():

@@ -196,3 +196,32 @@ def test_cg_max_steps_is_obeyed_when_it_comes_later(tmp_path):
         log(TRPO.load(tmp_path / "model", model.env, **x).learn(64), "cg_steps") for x in ({}, {"cg_max_steps": 2})
     ]
     assert steps == [0, 2]
+
+
+def test_the_layerwise_solve_can_be_asked_for_with_an_mlp():
+    assert [log(make(layerwise=x).learn(64), "cg_steps") > 0 for x in (None, True)] == [True, False]
+
+
+def test_conjugate_gradient_has_one_damping_however_it_was_chosen(tmp_path):
+    cnn().save(tmp_path / "model")
+    assert TRPO.load(tmp_path / "model", layerwise=False).cg_damping == cnn(layerwise=False).cg_damping
+
+
+def test_a_shared_cnn_takes_the_actors_from_weights_that_have_two():
+    kwargs = {"observation": spaces.Box(0, 255, (1, 36, 36), np.uint8), "policy": "CnnPolicy"}
+    two, one = make(policy_kwargs={"share_features_extractor": False}, **kwargs), make(seed=1, **kwargs)
+    one.policy.load_state_dict(two.policy.state_dict())
+    assert one.policy.share_features_extractor
+    th.testing.assert_close(*(x.policy.pi_features_extractor.state_dict() for x in (one, two)))
+
+
+@pytest.mark.parametrize(
+    ("trained", "share"), [(("features_extractor", "action_net"), 0.01), (("features_extractor",), 1)]
+)
+def test_a_cloned_cnn_waits_for_its_critic_and_a_pretrained_one_does_not(trained, share):
+    space = spaces.Box(0, 255, (1, 36, 36), np.uint8)
+    model = make(observation=space, policy="CnnPolicy", target_kl=0.02, policy_kwargs={"net_arch": []})
+    for name in trained:
+        for parameter in getattr(model.policy, name).parameters():
+            parameter.data += 0.001
+    assert log(model.learn(1), "target_kl") == pytest.approx(0.02 * share)

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformReward
 
 from sb3_trust.distributed.world import World
 from sb3_trust.rollout.sums import episode_sums
 from sb3_trust.step.pace import Pace
+from tests.support import Toy, make
 
 
 def test_episodes_are_summed_across_rollouts():
@@ -53,3 +55,8 @@ def test_one_better_episode_ends_such_a_stop_at_once():
 
 def test_a_large_constant_in_the_returns_does_not_stop_it():
     assert shares([1e6, 1e6 + 10, 1e6 + 20], noise=1) == [1, 1, 1]
+
+
+def test_an_episode_is_summed_through_rollouts_whose_rewards_say_nothing():
+    env = TransformReward(Toy(horizon=1000), lambda _: 1.0 + (env.unwrapped.time == 990))
+    assert make(env=env).learn(1024)._statistics["pace"]["block"][1:3].tolist() == [1, 1001]
