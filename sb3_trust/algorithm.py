@@ -71,7 +71,7 @@ class _OursUntilAssigned:
         vars(model).update({self._name: value}, _chosen=chosen)
 
 
-class TrustRegionAlgorithm(SharedArguments, Collector):  # type: ignore[misc]
+class TrustRegionAlgorithm(SharedArguments, Collector):
     policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
         "MlpPolicy": ActorCriticPolicy,
         "CnnPolicy": ActorCriticCnnPolicy,
