@@ -22,7 +22,7 @@ from examples.images import Catch
 from examples.inventory import Inventory
 from examples.memory import Corridor
 from examples.speed_limit import LIMITS, SpeedLimit
-from sb3_trust.compare import compare, export, load, markdown, tables
+from sb3_trust.compare import compare, export, load, markdown, plots, tables
 
 RESULTS = pathlib.Path(__file__).parent / "results"
 OURS = {name: (name, {}) for name in ("trpo", "npg", "kl_ppo")}
@@ -104,9 +104,26 @@ def show_tasks(records):
                 f"**{text}**" if row.algo in OURS and row.final_return < finals.loc[row.env, rivals[row.env]] else text
             )
 
-        ranges = {env: (tasks[env].random_return, finals.loc[env].max()) for env in finals.index}
         print(f"\n{title}", grid(tables.summary(own, rivals), cell), sep="\n\n")
-        print("", markdown.across_tasks(tables.aggregate(own, "ppo", ranges), "ppo"), sep="\n")
+    finals = tables.summary(records).pivot(index="env", columns="algo", values="final_return")
+    ranges = {env: (TASKS[env].random_return, finals.loc[env].max()) for env in finals.index}
+    for title, tasks in (("All", TASKS), ("Tuned on", TUNING), ("Not tuned on", REPORT_ONLY)):
+        own = [record for record in records if record["env"] in tasks]
+        print(f"\n{title}", markdown.across_tasks(tables.aggregate(own, "ppo", ranges), "ppo"), sep="\n\n")
+    print("", counts(records, finals), sep="\n")
+
+
+def counts(records, finals):
+    """On how many tasks each class ends behind the better peer, needs at most half its steps, and falls back."""
+    rivals = finals[list(PEERS)].idxmax(axis=1).to_dict()
+    summary, curves = tables.summary(records, rivals), tables.curves(records).groupby(["algo", "env", "steps"])
+    rows = []
+    for algo in OURS:
+        own, means = summary[summary["algo"] == algo].set_index("env"), curves["return"].mean()[algo].groupby("env")
+        behind = own["final_return"].sub(finals[list(PEERS)].max(axis=1)) < 0
+        fell = means.max() - own["final_return"] > (means.max() - means.min()) / 20
+        rows.append([algo, *(str(x.sum()) for x in (behind, own["steps_to_target"] <= own["steps"] / 2, fell))])
+    return markdown.table(["Algorithm", "Ends behind", "Half the steps", "Falls back"], rows)
 
 
 def show(records):
@@ -166,6 +183,7 @@ if __name__ == "__main__":
     parser.add_argument("--envs", nargs="+", help="the environments to train on")
     parser.add_argument("--jobs", type=int)
     parser.add_argument("--keep", action="store_true")
+    parser.add_argument("--plot", type=pathlib.Path, help="draw the curves of --envs, or of the untuned tasks, here")
     args = parser.parse_args()
     kept = RESULTS / f"{args.suite}.jsonl"
     sources = [kept] * kept.exists()
@@ -175,3 +193,6 @@ if __name__ == "__main__":
     if args.keep:
         export(sources, kept)
     globals().get(f"show_{args.suite}", show)(load(sources))
+    if args.plot:
+        curves = tables.curves([run for run in load(sources) if run["env"] in (args.envs or REPORT_ONLY)])
+        plots.save(plots.curves(curves, "steps", "return", "Return", list(OURS | PEERS), {}), args.plot)
