@@ -151,7 +151,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
         group = self.policy.optimizer.param_groups[0]
         rate = group["lr"]
         is_ours = self.lr_schedule(self._current_progress_remaining) == self._chosen.get("learning_rate")
-        if update.recomputes and is_ours and not self.textbook:
+        if update.recomputes and is_ours and not (self.textbook or self.adapt_learning_rate):
             group["lr"] = rate * min(math.sqrt(update.region.radius / defaults.MINIBATCH_RADIUS), 1)
         try:
             yield
