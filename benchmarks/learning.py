@@ -91,36 +91,32 @@ def grid(summary, cell):
 
 def show_tasks(records):
     """Each list apart, against the better peer of each task."""
-    for title, tasks in (("Tuned on", TUNING), ("Not tuned on", REPORT_ONLY)):
-        own = [record for record in records if record["env"] in tasks]
-        finals = tables.summary(own).pivot(index="env", columns="algo", values="final_return")
-        rivals = finals[list(PEERS)].idxmax(axis=1).to_dict()
-
-        def cell(row, finals=finals, rivals=rivals):
-            text = f"{markdown.number(row.final_return)} ({row.seeds})"
-            if row.algo in OURS:
-                text += "; never" if np.isnan(row.steps_to_target) else f"; {row.steps_to_target / row.steps:.0%}"
-            return (
-                f"**{text}**" if row.algo in OURS and row.final_return < finals.loc[row.env, rivals[row.env]] else text
-            )
-
-        print(f"\n{title}", grid(tables.summary(own, rivals), cell), sep="\n\n")
     finals = tables.summary(records).pivot(index="env", columns="algo", values="final_return")
+    summary = tables.summary(records, finals[list(PEERS)].idxmax(axis=1).to_dict())
+    summary["behind"] = summary["final_return"] < summary["env"].map(finals[list(PEERS)].max(axis=1))
+
+    def cell(row):
+        text = f"{markdown.number(row.final_return)} ({row.seeds})"
+        if row.algo in OURS:
+            text += "; never" if np.isnan(row.steps_to_target) else f"; {row.steps_to_target / row.steps:.0%}"
+        return f"**{text}**" if row.algo in OURS and row.behind else text
+
+    for title, tasks in (("Tuned on", TUNING), ("Not tuned on", REPORT_ONLY)):
+        print(f"\n{title}", grid(summary[summary["env"].isin(tasks)], cell), sep="\n\n")
     ranges = {env: (TASKS[env].random_return, finals.loc[env].max()) for env in finals.index}
     for title, tasks in (("All", TASKS), ("Tuned on", TUNING), ("Not tuned on", REPORT_ONLY)):
         own = [record for record in records if record["env"] in tasks]
         print(f"\n{title}", markdown.across_tasks(tables.aggregate(own, "ppo", ranges), "ppo"), sep="\n\n")
-    print("", counts(records, finals), sep="\n")
+    print("", counts(records, summary), sep="\n")
 
 
-def counts(records, finals):
+def counts(records, summary):
     """On how many tasks each class ends behind the better peer, needs at most half its steps, and falls back."""
-    rivals = finals[list(PEERS)].idxmax(axis=1).to_dict()
-    summary, curves = tables.summary(records, rivals), tables.curves(records).groupby(["algo", "env", "steps"])
+    curves = tables.curves(records).groupby(["algo", "env", "steps"])
     rows = []
     for algo in OURS:
         own, means = summary[summary["algo"] == algo].set_index("env"), curves["return"].mean()[algo].groupby("env")
-        behind = own["final_return"].sub(finals[list(PEERS)].max(axis=1)) < 0
+        behind = own["behind"]
         fell = means.max() - own["final_return"] > (means.max() - means.min()) / 20
         rows.append([algo, *(str(x.sum()) for x in (behind, own["steps_to_target"] <= own["steps"] / 2, fell))])
     return markdown.table(["Algorithm", "Ends behind", "Half the steps", "Falls back"], rows)

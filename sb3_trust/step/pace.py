@@ -36,6 +36,10 @@ class Pace:
     ceiling: float = np.inf
     """Just above those returns. An episode that passes it shows that there is more to gain, and restores all."""
 
+    def skip(self, rewards: np.ndarray, dones: np.ndarray, continues: bool) -> "Pace":
+        """For a rollout that does not count. Its episodes still go on."""
+        return replace(self, running=episode_sums(rewards[None], dones, self.running if continues else None)[1])
+
     def observe(self, rewards: np.ndarray, dones: np.ndarray, continues: bool, spread: float, world: World) -> "Pace":
         (returns,), running = episode_sums(rewards[None], dones, self.running if continues else None)
         own = [dones.size, len(returns), returns.sum(), returns @ returns, (returns > self.ceiling).sum()]

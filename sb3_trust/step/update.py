@@ -206,15 +206,14 @@ class Update:
         """Narrow the radius where the returns have stopped rising."""
         if self.collected is None or not self.recomputes:
             return
-        rewards, wrapper = self.collected.rewards, self.model.get_vec_normalize_env()
-        spread = math.sqrt(self.world.moments(self.region.rollout.newest("advantages"))[1])
-        if wrapper is not None:
-            rewards, spread = wrapper.unnormalize_reward(rewards), float(wrapper.unnormalize_reward(spread))
-        before = Pace(**self.statistics.get("pace", {}) if self.n_rollouts else {})
-        pace = before.observe(rewards, self.collected.dones, self.continues, spread, self.world)
-        if not self.rewards.has_signal:  # The rollout does not count, but its episodes go on.
-            self.statistics["pace"] = vars(before) | {"running": pace.running}
+        wrapper, dones = self.model.get_vec_normalize_env(), self.collected.dones
+        raw: Any = np.asarray if wrapper is None else wrapper.unnormalize_reward
+        pace, rewards = Pace(**self.statistics.get("pace", {}) if self.n_rollouts else {}), raw(self.collected.rewards)
+        if not self.rewards.has_signal:
+            self.statistics["pace"] = vars(pace.skip(rewards, dones, self.continues))
             return
+        spread = math.sqrt(self.world.moments(self.region.rollout.newest("advantages"))[1])
+        pace = pace.observe(rewards, dones, self.continues, float(raw(spread)), self.world)
         self.statistics["pace"] = vars(pace)
         self.region.narrow(pace.share() * self.region.radius)
 
