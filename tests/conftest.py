@@ -16,6 +16,10 @@ def cls(request):
 
 @pytest.fixture(params=[True, False], ids=["fast", "general"])
 def fast_path(request):
-    if request.param and DEVICE != "cpu":
-        pytest.skip("The fast path is for the CPU.")
     return request.param
+
+
+def pytest_runtest_setup(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if DEVICE != "cpu" and (parameters.get("fast_path") or item.get_closest_marker("fast_path")):
+        pytest.skip("The fast path is for the CPU.")

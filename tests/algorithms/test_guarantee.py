@@ -51,7 +51,8 @@ class OnceSine(th.autograd.Function):
 class NumpySine(OnceSine):
     @staticmethod
     def backward(ctx, gradient):
-        return th.from_numpy(gradient.detach().numpy() * np.cos(ctx.saved_tensors[0].detach().numpy()))
+        slope = np.cos(ctx.saved_tensors[0].numpy(force=True))
+        return th.from_numpy(gradient.numpy(force=True) * slope).to(gradient.device)
 
 
 class Apply(nn.Module):

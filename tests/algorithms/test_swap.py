@@ -19,7 +19,7 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNo
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from sb3_trust import TRPO, AdaptiveKLPPO
-from tests.support import Each, Toy, log, make, same, weights
+from tests.support import DEVICE, Each, Toy, log, make, same, weights
 
 
 def defaults(peer):
@@ -126,11 +126,11 @@ def test_export(cls):
         def forward(self, observations):
             return self.policy.action_net(self.policy.mlp_extractor(self.policy.extract_features(observations))[0])
 
-    model, observations = make(cls, "box").learn(128), th.rand(4, 3)
-    expected = model.predict(observations.numpy(), deterministic=True)[0]
+    model, observations = make(cls, "box").learn(128), th.rand(4, 3, device=DEVICE)
+    expected = model.predict(observations.cpu().numpy(), deterministic=True)[0]
     module = Acting(model.policy)
     for exported in (th.jit.trace(module, observations), th.export.export(module, (observations,)).module()):
-        np.testing.assert_allclose(exported(observations).detach().clamp(-1, 2), expected, atol=1e-5)
+        np.testing.assert_allclose(exported(observations).detach().cpu().clamp(-1, 2), expected, atol=1e-5)
 
 
 def test_the_core_imports_no_extra():

@@ -20,6 +20,7 @@ from sb3_trust import TRPO
 from sb3_trust.compat import stock
 from sb3_trust.rollout.data import Rollout
 from tests.support import (
+    DEVICE,
     HEADS,
     OBSERVATIONS,
     Each,
@@ -41,6 +42,7 @@ LOCALS = "obs_tensor actions values log_probs clipped_actions new_obs rewards do
 
 @pytest.mark.parametrize(("head", "observation"), SPACES)
 @pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.fast_path
 def test_stored_values_and_log_probs_are_the_torch_policys(head, observation, watched):
     model = collect(shake(make(TRPO, head, OBSERVATIONS[observation], n_envs=3)), Each() if watched else None)
     assert model._runner
@@ -140,6 +142,7 @@ def test_the_locals_of_sb3s_loop_over_environments_are_there(fast_path):
 
 
 @pytest.mark.parametrize(("policy", "head"), [*((None, head) for head in HEADS), ("MaskableMlpPolicy", "discrete")])
+@pytest.mark.fast_path
 def test_callbacks_see_the_distribution_of_their_step(policy, head):
     checked = []
 
@@ -273,7 +276,7 @@ def test_an_overridden_forward_a_hook_and_a_custom_buffer_are_called():
     hooked.policy.register_forward_hook(lambda *_: calls.append("hook"))
     models = [model.learn(64) for model in (make(policy=Policy), hooked, make(rollout_buffer_class=Buffer))]
     assert [calls.count(name) for name in ("forward", "hook", "add", "get")] == [64, 64, 64, 1]
-    assert [log(model, "fast_path") for model in models] == [0, 0, 1]
+    assert [log(model, "fast_path") for model in models] == [0, 0, DEVICE == "cpu"]
 
 
 def test_a_callback_stops_training_at_once(fast_path):
@@ -326,6 +329,7 @@ def test_values_computed_late_are_those_of_each_step(policy):
 
 @pytest.mark.parametrize("head", HEADS)
 @pytest.mark.parametrize("watched", [False, True])
+@pytest.mark.fast_path
 def test_a_policy_acts_through_its_own_extractors(head, watched):
     layers = extractor(lambda inputs, width: [nn.Linear(inputs, width), nn.Dropout(0.5)])
     model = shake(make(TRPO, head, n_envs=2, policy_kwargs={"features_extractor_class": layers}))

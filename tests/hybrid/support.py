@@ -94,7 +94,7 @@ class Dense:
         ]
 
     def weights(self):
-        return th.cat([self.model.policy.get_parameter(name).detach().flatten() for name in self.names]).double()
+        return th.cat([self.model.policy.get_parameter(name).detach().flatten() for name in self.names]).double().cpu()
 
     def rows(self, name):
         return th.tensor(getattr(self.buffer, name)).flatten(0, 1).double()

@@ -49,7 +49,7 @@ def test_the_gradient_and_the_fisher_products(policy, space, fast_path):
         region.set_objective(update.objective(model.ent_coef))
         quadratic = QuadraticModel(region, Coordinates(), 1)
         close(quadratic.gradient(region.objective), gradient, 1e-4)
-        close(quadratic.fisher_product(direction), product, 1e-4)
+        close(quadratic.fisher_product(direction.to(model.device)), product, 1e-4)
 
 
 @pytest.mark.parametrize("policy", ["MlpPolicy", "MaskableMlpPolicy"])
@@ -58,14 +58,14 @@ def test_a_callback_sees_each_steps_log_probabilities(policy, space):
     seen = []
     model = collect(shake(build(TRPO, space, policy)), Each(lambda each: seen.append(each.locals["log_probs"])))
     dense = Dense(model)
-    np.testing.assert_allclose(th.cat(seen), dense.log_probs(dense(dense.weights())), atol=1e-4)
+    np.testing.assert_allclose(th.cat(seen).cpu(), dense.log_probs(dense(dense.weights())), atol=1e-4)
 
 
 def test_samples_follow_the_distribution(fast_path):
     model = collect(shake(build(fast_path=fast_path), 0.5))
     dense = Dense(model)
     product, amount = dense(dense.weights())
-    model.policy.action_net.bias.data[3:] += 0.4 - amount.mean[0].float()
+    model.policy.action_net.bias.data[3:] += 0.4 - amount.mean[0].float().to(model.device)
     model.policy.log_std.data[:] = th.tensor([0.02, 0.05]).log()
     actions, _ = model.predict(np.tile(model.rollout_buffer.observations[0, 0], (4000, 1)))
     products, amounts = (np.array([action[key] for action in actions]) for key in ("product", "amount"))

@@ -27,6 +27,7 @@ IMAGE = spaces.Box(0, 255, (36, 36, 1), np.uint8)
 
 
 @pytest.mark.parametrize("space", SPACES)
+@pytest.mark.fast_path
 def test_predict_gives_the_spaces_own_form_on_both_paths(space):
     model, env = shake(build(space=space), 1.0), Strict(VECTOR, SPACES[space])
     observations = np.stack([env.reset(seed=seed)[0] for seed in range(3)])

@@ -28,7 +28,7 @@ def actor_names(model):
 
 
 def flat(model, names):
-    return th.cat([model.policy.get_parameter(name).detach().flatten() for name in names]).double()
+    return th.cat([model.policy.get_parameter(name).detach().flatten() for name in names]).double().cpu()
 
 
 def dense(model, names):
@@ -50,7 +50,7 @@ def dense(model, names):
 
 
 def close(actual, expected, tolerance):
-    assert (actual - expected).norm() <= tolerance * expected.norm()
+    assert (actual.cpu() - expected).norm() <= tolerance * expected.norm()
 
 
 def check_products(model):
@@ -63,8 +63,9 @@ def check_products(model):
         quadratic = QuadraticModel(region, Coordinates(), 1)
         close(quadratic.gradient(region.objective), gradient, 1e-4)
         for direction in th.randn(3, len(gradient)).double():
-            close(quadratic.fisher_product(direction), hessian @ direction, 1e-4)
-            assert quadratic.curvature(direction) == pytest.approx(float(direction @ hessian @ direction), rel=1e-4)
+            close(quadratic.fisher_product(direction.to(model.device)), hessian @ direction, 1e-4)
+            curvature = quadratic.curvature(direction.to(model.device))
+            assert curvature == pytest.approx(float(direction @ hessian @ direction), rel=1e-4)
 
 
 @pytest.mark.parametrize(("policy", "head"), CASES)
@@ -76,6 +77,7 @@ def test_products_match_a_dense_hessian(policy, head, fast_path):
 
 @pytest.mark.parametrize("activation", [nn.Tanh, nn.ReLU, nn.ELU, nn.LeakyReLU])
 @pytest.mark.parametrize("net_arch", [[], [4, 3]])
+@pytest.mark.fast_path
 def test_fast_products_for_each_architecture(activation, net_arch):
     model = shake(make(TRPO, "sde", policy_kwargs={"activation_fn": activation, "net_arch": net_arch}, **EXACT))
     check_products(model)
@@ -151,6 +153,7 @@ def test_ppo_epochs_match_autograd_on_the_published_loss(head, clip, fast_path):
 
 
 @pytest.mark.parametrize("observation", OBSERVATIONS)
+@pytest.mark.fast_path
 def test_both_paths_take_the_same_update_at_the_defaults(cls, observation):
     fast, general = (collect(make(cls, "box", OBSERVATIONS[observation], fast_path=path)) for path in (True, False))
     general.rollout_buffer, general._collected = copy.deepcopy(fast.rollout_buffer), fast._collected

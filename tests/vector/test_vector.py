@@ -117,7 +117,7 @@ def test_callbacks_see_rows_without_reset_steps_and_can_edit_them(fast_path):
             own = callback.locals
             assert type(own["infos"]) is list
             infos = [(x["cost"], x["TimeLimit.truncated"], "episode" in x) for x in own["infos"]]
-            seen.append([own["obs_tensor"].numpy().copy(), own["new_obs"].copy(), own["dones"].copy(), infos])
+            seen.append([own["obs_tensor"].cpu().numpy().copy(), own["new_obs"].copy(), own["dones"].copy(), infos])
             own["rewards"] += 1
 
         return collected(env, Each(step), fast_path=fast_path), seen
