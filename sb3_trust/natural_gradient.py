@@ -123,8 +123,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     @property
     def _is_layerwise(self) -> bool:
         """A `cg_max_steps` that is given later, to load() or by a callback, overrules the default too."""
-        overruled = "layerwise" in self._chosen and self._chosen.get("cg_max_steps") != self.cg_max_steps
-        return bool(self.layerwise) and not overruled
+        return bool(self.layerwise) and (self._is_ours("cg_max_steps") or not self._is_ours("layerwise"))
 
     def _network(self, rollout: Rollout) -> Network:
         if self._is_layerwise:  # It reads each layer through hooks, which the fast path never calls.

@@ -16,14 +16,25 @@ DEVICE_BYTES = 4 << 30
 """Observations up to this size are copied to a GPU once. Larger ones go a batch at a time."""
 
 
-def map_observations(function: Any, observations: Any) -> Any:
-    if isinstance(observations, dict):
-        return {key: function(value) for key, value in observations.items()}
-    return function(observations)
+def map_observations(function: Any, *items: Any) -> Any:
+    """``function`` of some arrays, or of each entry of some dicts."""
+    if isinstance(items[0], dict):
+        return {key: function(*[item[key] for item in items]) for key in items[0]}
+    return function(*items)
 
 
 def leaves(observations: Any) -> list[Any]:
     return list(observations.values()) if isinstance(observations, dict) else [observations]
+
+
+def spread_out(count: int, total: int) -> np.ndarray:
+    """About ``count`` of ``total`` positions, in order, without drawing a random number.
+
+    They are steps of the golden ratio: a fixed stride could meet only some environments, or one column of an image.
+    """
+    if count >= total:
+        return np.arange(total)
+    return np.unique((np.arange(count) * 0.6180339887 % 1 * total).astype(np.int64))
 
 
 class Batch(NamedTuple):
@@ -109,12 +120,7 @@ class Rollout:
 
     def survey(self, chunk: int, count: int) -> list[Batch]:
         """About ``count`` samples from all over the newest rollout, in batches of at most ``chunk`` inputs."""
-        if count >= self.size:
-            return self.chunks(chunk)
-        # Steps of the golden ratio: a fixed stride could meet only some environments, or one time of day.
-        return self.cut(
-            self.first + np.unique((np.arange(count) * 0.6180339887 % 1 * self.size).astype(np.int64)), chunk
-        )
+        return self.cut(self.first + spread_out(count, self.size), chunk)
 
     def chunks(self, chunk: int) -> list[Batch]:
         """The whole of the newest rollout, in batches of at most ``chunk`` inputs."""

@@ -42,8 +42,10 @@ class Replay:
         def stacked(like: np.ndarray, *given: Any) -> np.ndarray:
             return np.array(given, like.dtype).reshape(-1, *like.shape[2:])
 
-        finals = _zipped(stacked, observations, *collected.final_observations)
-        return cls(observations, arrays, rewards, finals, _zipped(stacked, observations, collected.next_observations))
+        finals = map_observations(stacked, observations, *collected.final_observations)
+        return cls(
+            observations, arrays, rewards, finals, map_observations(stacked, observations, collected.next_observations)
+        )
 
     @property
     def terminated(self) -> np.ndarray:
@@ -61,7 +63,7 @@ class Replay:
         dropped = int(earlier.arrays["truncated"][:-kept].sum())
 
         def joined(name: str, part: slice) -> Any:
-            return _zipped(
+            return map_observations(
                 lambda old, new: np.concatenate([old[part], new]), getattr(earlier, name), getattr(self, name)
             )
 
@@ -82,7 +84,7 @@ class Replay:
             return self
         places = np.concatenate([np.flatnonzero(truncated), truncated[:-1].size + np.flatnonzero(cut)])
         dones[-1, cut] = truncated[-1, cut] = True
-        finals = _zipped(
+        finals = map_observations(
             lambda old, last: np.concatenate([old, last[cut]])[places.argsort()],
             self.final_observations,
             self.next_observations,
@@ -95,7 +97,7 @@ class Replay:
         ``newest`` gives the columns, which are 0 for the earlier steps.
         """
         parts = self.observations, self.final_observations, self.next_observations
-        observations = _zipped(lambda steps, *ends: np.concatenate([as_rows(steps), *ends]), *parts)
+        observations = map_observations(lambda steps, *ends: np.concatenate([as_rows(steps), *ends]), *parts)
         actions, masks = (
             th.as_tensor(as_rows(self.arrays[name]), device=newest.device) if name in self.arrays else None
             for name in ("actions", "action_masks")
@@ -138,10 +140,3 @@ class Replay:
         following = np.concatenate([own[len(last) :], last]).reshape(dones.shape) * ~dones
         following[truncated] = finals
         return rewards + gamma * following - own.reshape(dones.shape)
-
-
-def _zipped(function: Any, *items: Any) -> Any:
-    """``function`` of several arrays, or of each entry of several dicts."""
-    if isinstance(items[0], dict):
-        return {key: function(*(item[key] for item in items)) for key in items[0]}
-    return function(*items)

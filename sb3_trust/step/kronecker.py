@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn.functional import pad
 
 from sb3_trust.networks.parameters import Parts
-from sb3_trust.rollout.data import Batch
+from sb3_trust.rollout.data import Batch, spread_out
 from sb3_trust.scaling.coordinates import Coordinates
 from sb3_trust.scaling.layers import is_scalable, trainable
 from sb3_trust.step.region import TrustRegion
@@ -75,8 +75,7 @@ def _recording(layers: list[Any], seen: dict[Any, list[Any]], count: int) -> Ite
         given, is_linear = args[0].detach(), type(layer) is nn.Linear
         grid = output.shape[:-1] if is_linear else (len(output), *output.shape[2:])
         total = math.prod(grid)
-        kept = min(total, math.ceil(MOST_ROWS * len(output) / count))
-        flat = th.arange(total) if kept == total else (th.arange(kept).double() * 0.6180339887 % 1 * total).long()
+        flat = th.as_tensor(spread_out(math.ceil(MOST_ROWS * len(output) / count), total))
         places = th.stack(th.unravel_index(flat, grid)).to(output.device).unbind()
         inputs = (given if is_linear else _patches(layer, given))[places].float()
 
