@@ -14,18 +14,13 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
-# The version of torch that the project is tested with, where it has a wheel. Elsewhere pip chooses.
-TORCH ?= torch==2.13.0; sys_platform == "linux" and python_version < "3.15"
-
-$(VENV)/.torch:
+$(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet '$(TORCH)'
-	touch $@
 
-$(VENV)/.demo: $(VENV)/.torch pyproject.toml
+$(VENV)/.demo: $(VENV)/pyvenv.cfg pyproject.toml
 	$(VENV)/bin/pip install --quiet --editable . tqdm rich
 	touch $@
 
-$(VENV)/.dev: $(VENV)/.torch pyproject.toml
+$(VENV)/.dev: $(VENV)/pyvenv.cfg pyproject.toml
 	$(VENV)/bin/pip install --quiet --editable '.[dev]'
 	touch $@

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -47,8 +47,6 @@ from sb3_trust.step.limits import Limits
 from sb3_trust.step.reference import frozen_copy, is_frozen
 from sb3_trust.step.update import Update
 from sb3_trust.vector.adapter import innermost
-
-Self = TypeVar("Self", bound="TrustRegionAlgorithm")
 
 _PASSED_ON = (
     *("learning_rate", "n_steps", "gamma", "gae_lambda", "ent_coef", "use_sde", "sde_sample_freq", "seed", "device"),
@@ -210,7 +208,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
     # Learning
 
     def learn(
-        self: Self,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int = 1,
@@ -401,7 +399,7 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
 
     @classmethod
     def load(
-        cls: type[Self],
+        cls,
         path: zips.Path,
         env: GymEnv | None = None,
         device: th.device | str = "auto",

@@ -13,11 +13,9 @@ import textwrap
 import traceback
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, get_args, get_origin
 
 import numpy as np
-
-C = TypeVar("C", bound=type)
 
 # In `float | Auto`, a None that setup replaces with a value. A type checker sees the attribute as never None.
 if TYPE_CHECKING:
@@ -169,7 +167,7 @@ def without_foreign(cls: type, given: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name not in foreign}
 
 
-def declared(cls: C) -> C:
+def declared[C: type](cls: C) -> C:
     """Finish a dataclass of declared arguments: a readable signature, ``:param`` lines, and foreign arguments."""
     generated, table = vars(cls)["__init__"], arguments(cls)
 

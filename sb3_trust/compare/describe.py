@@ -65,7 +65,8 @@ class Hasher(cloudpickle.Pickler):
         members = {
             name: item
             for name, item in sorted(vars(value).items())
-            if inspect.isfunction(item) or not name.startswith(("__", "_abc_"))
+            # The function that gives the annotations holds the whole class, with its line number.
+            if (inspect.isfunction(item) and "__annotate" not in name) or not name.startswith(("__", "_abc_"))
         }
         return dict, (), (value.__name__, value.__bases__, members)
 

@@ -1,9 +1,12 @@
 """Zips: ours, and those of the algorithms that people come from."""
 
+import base64
 import io
 import json
 import os
 import pathlib
+import re
+import sysconfig
 import zipfile
 from collections.abc import Callable
 from typing import Any
@@ -50,24 +53,44 @@ class Saved:
         try:
             with zipfile.ZipFile(file) as archive:
                 self._raw: dict[str, Any] = json.loads(archive.read("data"))
+                system = archive.read("system_info.txt") if "system_info.txt" in archive.namelist() else b""
         except (zipfile.BadZipFile, KeyError) as error:
             raise ValueError(f"Error: the file {path} wasn't a zip-file of an SB3 model") from error
         finally:
             if file is not path:
                 file.close()
         self._custom = custom_objects or {}
+        found = re.search(rb"Python: (\d+\.\d+)", system)
+        self._python = found[1].decode() if found else "of an unknown version"
+        is_foreign = self._python != sysconfig.get_python_version()
+        self._foreign_code = {name for name, entry in self._raw.items() if is_foreign and _holds_bytecode(entry)}
         version = self._raw.get(FORMAT_KEY, FORMAT)
         if not isinstance(version, int) or version > FORMAT:
             raise ValueError(f"{path} has format version {version}; this sb3_trust reads up to {FORMAT}. Upgrade it.")
         if "gae_lambda" not in self._raw and "replay_buffer_class" in self._raw:
             raise ValueError(f"{path} holds an off-policy model. Only actor-critic zips can be loaded.")
 
+    def _refuse_foreign_code(self, names: set[str]) -> None:
+        """Another Python's bytecode unpickles without complaint, and crashes the process when it is called."""
+        if missing := sorted((names & self._foreign_code) - self._custom.keys()):
+            again = ", ".join(f"{name!r}: ..." for name in missing)
+            raise ValueError(
+                f"This zip holds code that Python {self._python} compiled, which Python "
+                f"{sysconfig.get_python_version()} cannot run: a lambda, or a function or class of the script that "
+                f"saved it. Pass the same values again, with load(..., custom_objects={{{again}}})."
+            )
+
     def __getitem__(self, name: str) -> Any:
+        self._refuse_foreign_code({name})
         return json_to_data(json.dumps({name: self._raw.get(name)}), self._custom).get(name)
 
     def for_load(self, cls: type, n_envs: int | None, kwargs: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         """The ``custom_objects`` and the attributes that SB3's ``load`` needs, given the user's ``kwargs``."""
-        changes, custom = self._changes(cls), dict(self._custom)
+        self._custom = {name: kwargs[name] for name in self._foreign_code & kwargs.keys()} | self._custom
+        changes = self._changes(cls)
+        unused = self._foreign_code & {"lr_schedule", *changes, *self.leftovers(cls)}
+        self._refuse_foreign_code(self._foreign_code - unused)
+        custom = dict.fromkeys(unused) | self._custom
         if "policy_kwargs" in changes:
             custom["policy_kwargs"] = changes.pop("policy_kwargs")
         for given in (kwargs, custom):
@@ -142,6 +165,10 @@ class Saved:
         """Saved settings of another algorithm, which would mislead if they stayed on the model."""
         others = {*FOREIGN, *self._raw.get(_NAMES_KEY, ())}
         return others - arguments(cls).keys() - {"vf_coef", "max_grad_norm"}
+
+
+def _holds_bytecode(entry: Any) -> bool:
+    return isinstance(entry, dict) and b"CodeType" in base64.b64decode(entry.get(":serialized:", ""))
 
 
 def fitted_parameters(params: dict[str, Any], policy: Any) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Keeps SB3's state in step across ranks: weights, step counts, episodes, VecNormalize and callbacks."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback, CheckpointCallback, EvalCallback, ProgressBarCallback
@@ -10,8 +10,6 @@ from stable_baselines3.common.running_mean_std import RunningMeanStd
 from sb3_trust.compat.callbacks import walk
 from sb3_trust.distributed.world import World
 
-T = TypeVar("T")
-
 
 class SharedRun:
     """Lasts for one call to ``learn``, which every rank makes."""
@@ -19,7 +17,7 @@ class SharedRun:
     def __init__(self, model: Any, world: World) -> None:
         self._model, self._world = model, world
 
-    def begin(self, weights: list[th.Tensor], extra: T) -> T:
+    def begin[T](self, weights: list[th.Tensor], extra: T) -> T:
         """Give every rank the weights, optimizer and VecNormalize statistics of rank 0, and return its ``extra``."""
         model, world = self._model, self._world
         shape = model.n_steps, model.n_envs, [tuple(p.shape) for p in model.policy.parameters()]

@@ -6,12 +6,11 @@ import os
 import pathlib
 from collections.abc import Iterable, Iterator
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
 import torch.distributed as dist
 
-T = TypeVar("T")
 _SMALL_BYTES = 1 << 18
 
 
@@ -38,7 +37,7 @@ class World:
         means, variances = self.stack(th.stack([own, (values.double() - own).square().mean()])).cpu().T
         return float(means.mean()), float(variances.mean() + means.var(correction=0))
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         return [item]
 
     def broadcast(self, tensors: Iterable[th.Tensor]) -> None:
@@ -63,7 +62,7 @@ class Ranks(World):
             nccl = device.type == "cuda" and int(os.environ.get("LOCAL_WORLD_SIZE", 1)) <= th.cuda.device_count()
             backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
         _calm_gloo()
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self._device = device if "nccl" in dist.get_backend() else th.device("cpu")
@@ -94,7 +93,7 @@ class Ranks(World):
         stacked[self.rank] = tensor
         return self._sum(stacked)
 
-    def gather(self, item: T) -> list[T]:
+    def gather[T](self, item: T) -> list[T]:
         items: list[Any] = [None] * self.size
         dist.all_gather_object(items, item)
         return items

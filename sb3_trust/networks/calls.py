@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch as th
 from stable_baselines3.common.distributions import Distribution
@@ -14,8 +14,6 @@ from sb3_trust.networks.convolutions import channels_last
 from sb3_trust.networks.parameters import Parts
 from sb3_trust.rollout.data import Batch, Rollout, map_observations
 from sb3_trust.rollout.sequences import Sequences, States
-
-T = TypeVar("T")
 
 
 class PolicyCalls:
@@ -81,7 +79,7 @@ class PolicyCalls:
         """Whatever is random gets the same numbers each time that it sees this batch."""
         return same_noise(batch.rollout.seed + int(batch.inputs.flat[0]), batch.rollout.device)
 
-    def recorded(self, function: Callable[[Batch], T], batch: Batch) -> T:
+    def recorded[T](self, function: Callable[[Batch], T], batch: Batch) -> T:
         """``function(batch)`` with its graph."""
         with th.enable_grad(), contextlib.ExitStack() as stack:
             if self.has_rnn:  # cuDNN's RNNs have no backward pass in eval mode.

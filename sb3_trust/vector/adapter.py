@@ -30,8 +30,6 @@ class GymnasiumVecEnv(VectorAccess):
     """
 
     def __init__(self, env: gym.vector.VectorEnv) -> None:
-        if gym.__version__.startswith("0."):
-            raise ValueError(f"Vector environments need Gymnasium 1.0 or later, not {gym.__version__}.")
         super().__init__(env)
         self._declared = self._declared_mode()
         self._mode = self._declared or NEXT_STEP

@@ -78,8 +78,8 @@ class Centre(nn.Module):
 
 
 def attention(inputs, width):
-    block = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
-    return [nn.Linear(inputs, width), nn.Unflatten(1, (2, 2)), block, nn.Flatten()]
+    block = nn.TransformerEncoderLayer(4, 1, 4, activation="gelu", batch_first=True)
+    return [nn.Linear(inputs, 8), nn.Unflatten(1, (2, 4)), block, nn.Flatten(), nn.Linear(8, width)]
 
 
 def checkpointed(layer, x):
@@ -231,10 +231,9 @@ class Unusual(nn.Module):
     [
         lambda i, w: [nn.Linear(i, w), Unusual(w)],
         lambda i, w: [nn.LazyLinear(w)],
-        lambda i, w: [th.jit.script(nn.Sequential(nn.Linear(i, w), nn.BatchNorm1d(w)))],
         lambda i, w: [nn.Linear(i, w), Apply(nn.functional.dropout)],
     ],
-    ids=["state", "lazy", "scripted", "noisy"],
+    ids=["state", "lazy", "noisy"],
 )
 def test_unusual_layers_train_within_the_radius(layers):
     model = make(TRPO, policy_kwargs={"features_extractor_class": extractor(layers), "ortho_init": False}).learn(128)

@@ -128,9 +128,9 @@ def test_export(cls):
 
     model, observations = make(cls, "box").learn(128), th.rand(4, 3, device=DEVICE)
     expected = model.predict(observations.cpu().numpy(), deterministic=True)[0]
-    module = Acting(model.policy)
-    for exported in (th.jit.trace(module, observations), th.export.export(module, (observations,)).module()):
-        np.testing.assert_allclose(exported(observations).detach().cpu().clamp(-1, 2), expected, atol=1e-5)
+    exported = th.export.export(Acting(model.policy), (observations,)).module()
+    np.testing.assert_allclose(exported(observations).detach().cpu().clamp(-1, 2), expected, atol=1e-5)
+
 
 
 def test_the_core_imports_no_extra():

@@ -55,6 +55,37 @@ def test_format_1_zips_load_whole_and_go_on(cls, tmp_path):
         assert len(model._statistics["inputs"][0]["window"]) == 2
 
 
+def with_old_code(source, target, *names):
+    """A copy of the zip as Python 3.11 would have saved it, with ``lambda p: 0.001 * p`` under these names."""
+    entry = {":type:": "<class 'function'>", ":serialized:": (FIXTURES / "schedule_of_python_3_11.txt").read_text()}
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(target, "w") as new:
+        files = {name: old.read(name) for name in old.namelist()} | {"system_info.txt": "- Python: 3.11.7"}
+        files["data"] = json.dumps(json.loads(files["data"]) | dict.fromkeys(names, entry))
+        for name, content in files.items():
+            new.writestr(name, content)
+    return target
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "target_kl", "policy_kwargs"])
+def test_another_pythons_code_is_named_and_can_be_given_again(name, tmp_path):
+    source = FIXTURES / "format_1_TRPO.zip"
+    path, whole = with_old_code(source, tmp_path / "old.zip", name, "lr_schedule"), TRPO.load(source)
+    with pytest.raises(ValueError, match=rf"Python 3\.11 .* custom_objects={{'{name}': \.\.\.}}"):
+        TRPO.load(path)
+    given = {name: whole.policy_kwargs if name == "policy_kwargs" else lambda progress: 0.001 * progress}
+    for kwargs in (given, {"custom_objects": given}):
+        model = TRPO.load(path, gym.make("Pendulum-v1"), **kwargs)
+        assert same(weights(model), weights(whole)) and getattr(model, name) == given[name]
+        assert not same(weights(model.learn(128)), weights(whole))
+
+
+def test_a_warm_start_needs_none_of_another_pythons_schedules(cls, tmp_path):
+    (ppo := make(PPO)).save(tmp_path / "ppo.zip")
+    path = with_old_code(tmp_path / "ppo.zip", tmp_path / "old.zip", "learning_rate", "lr_schedule", "clip_range")
+    model = cls.load(path, ppo.env)
+    assert same(weights(model), weights(ppo)) and log(model.learn(1), "kl_divergence_loss") > 0
+
+
 def test_a_zip_names_no_module_of_ours(cls, tmp_path):
     make(cls, "box").learn(128).save(tmp_path / "model")
     data = json.loads(zipfile.ZipFile(tmp_path / "model.zip").read("data"))
