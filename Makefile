@@ -18,9 +18,9 @@ $(VENV)/pyvenv.cfg:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.demo: $(VENV)/pyvenv.cfg pyproject.toml
-	$(VENV)/bin/pip install --quiet --editable . tqdm rich
+	$(VENV)/bin/pip install --quiet --no-compile --editable . tqdm rich
 	touch $@
 
 $(VENV)/.dev: $(VENV)/pyvenv.cfg pyproject.toml
-	$(VENV)/bin/pip install --quiet --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-compile --editable '.[dev]'
 	touch $@
