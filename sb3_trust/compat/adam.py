@@ -37,6 +37,6 @@ def _kernel_agrees() -> bool:
     try:
         with th.no_grad():
             _step(optimizer.param_groups[0], [own], [own.grad], [th.zeros(2)], [th.zeros(2)], [th.zeros(())])
-    except (AttributeError, TypeError, RuntimeError):
+    except AttributeError, TypeError, RuntimeError:
         return False
     return th.equal(own, theirs)

@@ -21,7 +21,7 @@ class HybridDistribution(MultiCategoricalDistribution):
         self.policy = policy
         self.choices, self.gaussian = MultiCategoricalDistribution(sizes), DiagGaussianDistribution(n_continuous)
 
-    def proba_distribution(self, action_logits: th.Tensor) -> "HybridDistribution":
+    def proba_distribution(self, action_logits: th.Tensor) -> HybridDistribution:
         self._logits, mean = action_logits.split([sum(self.action_dims), self.gaussian.action_dim], dim=1)
         self.gaussian.proba_distribution(mean, self.policy.log_std)
         self.apply_masking(None)

@@ -126,5 +126,5 @@ def _nester(space: Any) -> Callable[[Sequence[Any]], Any]:
     if not any(isinstance(child, NESTED) for child in children):
         return join
     ends = np.cumsum([len(list(leaves(child))) for child in children]).tolist()
-    inner = list(zip(map(_nester, children), map(slice, [0, *ends], ends), strict=True))
+    inner = list(zip(map(_nester, children), map(slice, [0, *ends[:-1]], ends, strict=True), strict=True))
     return lambda values: join([nest(values[own]) for nest, own in inner])

@@ -63,7 +63,7 @@ class AutogradNetwork:
         try:
             with setting(self.calls, "channels_last", True):
                 th.testing.assert_close((self.outputs(batch), self.values(batch)), expected, rtol=1e-3, atol=1e-3)
-        except (AssertionError, RuntimeError):
+        except AssertionError, RuntimeError:
             return False
         return True
 

@@ -73,7 +73,7 @@ class Findings(dict[str, Any]):
     _parts: tuple[Any, ...] = ()
     _stamp: tuple[Any, ...] = ()
 
-    def about(self, policy: Any) -> "Findings":
+    def about(self, policy: Any) -> Findings:
         parameters = list(policy.parameters())
         parts = (*policy.modules(), *parameters)
         stamp = (*map(id, parts), *((p.requires_grad, p.device, p.dtype) for p in parameters))

@@ -36,7 +36,7 @@ class Collected(NamedTuple):
     @classmethod
     def of(
         cls, buffer: Any, observations: Any, dones: np.ndarray, truncations: dict[Any, Any], costs: dict[str, Any]
-    ) -> "Collected":
+    ) -> Collected:
         """``truncations`` has the reward and final observation of each (step, environment) that ran out of time."""
         rewards, truncated = buffer.rewards.copy(), np.zeros(buffer.rewards.shape, bool)
         for place, (reward, _) in truncations.items():

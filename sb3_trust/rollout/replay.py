@@ -33,7 +33,7 @@ class Replay:
     """What updates have worked out for the steps before ``first``. An update extends these to all steps."""
 
     @classmethod
-    def of(cls, buffer: Any, collected: Collected) -> "Replay":
+    def of(cls, buffer: Any, collected: Collected) -> Replay:
         observations = map_observations(lambda array: by_step(buffer, array), buffer.observations)
         arrays = {x: by_step(buffer, getattr(buffer, x)) for x in ("actions", "action_masks") if hasattr(buffer, x)}
         arrays |= {"dones": collected.dones, "truncated": collected.truncated}
@@ -52,7 +52,7 @@ class Replay:
         """Where an episode ended for good, and did not just run out of time."""
         return self.arrays["dones"] & ~self.arrays["truncated"]
 
-    def after(self, earlier: "Replay | None", rollouts: int) -> "Replay":
+    def after(self, earlier: Replay | None, rollouts: int) -> Replay:
         """This rollout, behind those that led up to it, as far as makes this many in all."""
         steps = len(self.arrays["dones"])
         step_bytes = sum(array[0].nbytes for array in (*leaves(self.observations), *self.arrays.values()))
@@ -75,7 +75,7 @@ class Replay:
             notes={name: note[-kept:] for name, note in earlier.notes.items()},
         )
 
-    def _cut_before(self, later: "Replay") -> "Replay":
+    def _cut_before(self, later: Replay) -> Replay:
         """An episode that ``later`` does not go on from counts as truncated: its environment took steps in between."""
         pairs = zip(leaves(self.next_observations), leaves(later.observations), strict=True)
         moved = np.any([(last != now[0]).reshape(len(last), -1).any(1) for last, now in pairs], axis=0)

@@ -48,7 +48,7 @@ class Inputs:
     def state(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
-    def observe(self, values: np.ndarray, gradients: np.ndarray | None, layers: int, world: World) -> "Inputs":
+    def observe(self, values: np.ndarray, gradients: np.ndarray | None, layers: int, world: World) -> Inputs:
         """Add a rollout. ``gradients`` has each sample's policy gradient in a few of the policy's outputs."""
         values = without_outliers(values)
         newest = summary(values, world)
@@ -91,7 +91,7 @@ class Inputs:
         excess = np.minimum(reach / np.maximum(GROWTH * self.fitted, 1e-30), sizes * reach / SMALL_WEIGHT)
         return np.where(excess > 1.1, excess, 1)
 
-    def after_shrinking(self, before: np.ndarray, after: np.ndarray) -> "Inputs":
+    def after_shrinking(self, before: np.ndarray, after: np.ndarray) -> Inputs:
         """Note that the weights went from these sizes to those. An input that matters is then anchored anew."""
         reach = self.reach()
         fitted = np.where(

@@ -24,7 +24,7 @@ class Rewards:
     patience: int = 0
     """For how many rollouts the last sign that actions matter still counts. At 0, advantages are the critic's noise."""
 
-    def observe(self, collected: Collected | None, world: World) -> "Rewards":
+    def observe(self, collected: Collected | None, world: World) -> Rewards:
         """Add a rollout. With None the user made the advantages, from rewards that we have not seen."""
         own: list[Any] = [0.0] * 5 + [1.0]
         if collected is not None:
@@ -63,7 +63,7 @@ class Returns:
 
     window: Any = None
 
-    def observe(self, newest: np.ndarray) -> "Returns":
+    def observe(self, newest: np.ndarray) -> Returns:
         return replace(self, window=extended(self.window, newest))
 
     def unit(self, largest_value: float) -> float:

@@ -33,7 +33,7 @@ class Budget:
     pressure: float = 0.0
     """From 0 to 1: what past updates have shown to be needed, besides the predicted change, to hold the cost."""
 
-    def observe(self, costs: np.ndarray, dones: np.ndarray, continues: bool, world: World) -> "Budget":
+    def observe(self, costs: np.ndarray, dones: np.ndarray, continues: bool, world: World) -> Budget:
         """Add a rollout, given as (step, environment)."""
         steps = len(costs)
         ended, running = episode_sums(
@@ -58,7 +58,7 @@ class Budget:
         _, count, cost, _ = np.sum(self.recent, axis=0)
         return float(cost / count) if count else math.nan
 
-    def steer(self, limit: float, advantages: th.Tensor, start: float) -> tuple["Budget", Constraint]:
+    def steer(self, limit: float, advantages: th.Tensor, start: float) -> tuple[Budget, Constraint]:
         """The constraint on the cost's surrogate, which is ``start`` now, and is for one step.
 
         The surrogate's prediction is noisy and too hopeful, so a controller corrects it from the costs that follow.

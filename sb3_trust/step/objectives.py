@@ -191,10 +191,10 @@ class Objective(NamedTuple):
     terms: dict[str, tuple[float, Term]]
     """Each term's weight. One with a weight of 0 is only measured."""
 
-    def having(self, **terms: tuple[float, Term]) -> "Objective":
+    def having(self, **terms: tuple[float, Term]) -> Objective:
         return self._replace(terms=self.terms | terms)
 
-    def weighted(self, weights: dict[str, float]) -> "Objective":
+    def weighted(self, weights: dict[str, float]) -> Objective:
         return self.having(**{name: (weight, self.terms[name][1]) for name, weight in weights.items()})
 
     def pulls(self) -> bool:
@@ -202,7 +202,7 @@ class Objective(NamedTuple):
         terms = [term for weight, term in self.terms.values() if weight and not isinstance(term, Divergence)]
         return any(not isinstance(term, Surrogate) or term.advantages.any() for term in terms)
 
-    def of(self, name: str) -> "Objective":
+    def of(self, name: str) -> Objective:
         """One of its terms alone."""
         return self._replace(terms={name: (1.0, self.terms[name][1])})
 

@@ -36,11 +36,11 @@ class Pace:
     ceiling: float = np.inf
     """Just above those returns. An episode that passes it shows that there is more to gain, and restores all."""
 
-    def skip(self, rewards: np.ndarray, dones: np.ndarray, continues: bool) -> "Pace":
+    def skip(self, rewards: np.ndarray, dones: np.ndarray, continues: bool) -> Pace:
         """For a rollout that does not count. Its episodes still go on."""
         return replace(self, running=episode_sums(rewards[None], dones, self.running if continues else None)[1])
 
-    def observe(self, rewards: np.ndarray, dones: np.ndarray, continues: bool, spread: float, world: World) -> "Pace":
+    def observe(self, rewards: np.ndarray, dones: np.ndarray, continues: bool, spread: float, world: World) -> Pace:
         (returns,), running = episode_sums(rewards[None], dones, self.running if continues else None)
         own = [dones.size, len(returns), returns.sum(), returns @ returns, (returns > self.ceiling).sum()]
         sums = world.size * world.mean(th.tensor(np.array(own, float))).numpy()
@@ -55,13 +55,13 @@ class Pace:
         new = replace(new, block=Pace.block, worst=min(self.worst, mean))
         return new._with_headroom(mean, variance)._with_trust(mean, (variance / (episodes - 1)) ** 0.5)
 
-    def _with_headroom(self, mean: float, variance: float) -> "Pace":
+    def _with_headroom(self, mean: float, variance: float) -> Pace:
         margin, most = ALIKE * min(abs(mean), mean - self.worst), min(4 * self.headroom, 1)
         if variance >= margin**2:
             return replace(self, headroom=most)
         return replace(self, headroom=min(max(variance / margin**2, 0.01), most), ceiling=mean + 2 * margin)
 
-    def _with_trust(self, mean: float, error: float) -> "Pace":
+    def _with_trust(self, mean: float, error: float) -> Pace:
         if mean >= self.best:
             return replace(self, best=mean, trust=min(self.trust / FACTOR, 1))
         fell = self.best - mean > max(3 * error, (self.best - self.worst) / 20)

@@ -69,7 +69,7 @@ class BatchedInfos(Infos):
     def _column(self, key: str) -> np.ndarray:
         try:
             values = np.broadcast_to(np.asarray(self._info[key], float).ravel(), self._count)
-        except (KeyError, TypeError, ValueError):
+        except KeyError, TypeError, ValueError:
             return np.full(self._count, math.nan)
         return np.where(self._info.get(f"_{key}", True), values, math.nan)
 
@@ -95,7 +95,7 @@ def numbers(infos: Sequence[dict[str, Any]], key: str) -> np.ndarray:
 def _number(info: dict[str, Any], key: str) -> float:
     try:
         return float(np.asarray(info[key]).item())
-    except (KeyError, TypeError, ValueError):
+    except KeyError, TypeError, ValueError:
         return math.nan
 
 

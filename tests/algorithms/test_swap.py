@@ -132,7 +132,6 @@ def test_export(cls):
     np.testing.assert_allclose(exported(observations).detach().cpu().clamp(-1, 2), expected, atol=1e-5)
 
 
-
 def test_the_core_imports_no_extra():
     code = "import sys, sb3_trust; print({'sb3_contrib', 'rl_zoo3', 'scipy', 'optuna', 'joblib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
