@@ -75,7 +75,7 @@ class Structure:
             policy is self._policy
             and not any(self._hooks)
             and self._read_stamp() == self._stamp
-            and all(map(operator.is_, self._read_members(), self._members, strict=False))
+            and all(map(operator.is_, self._read_members(), self._members, strict=True))
         )
 
 
