@@ -167,7 +167,8 @@ def show_costs(records):
     keys = ["env", "algo", "seed"]
     runs, curves = tables.runs(records).set_index(keys), tables.curves(records).set_index(keys)
     runs["excess"] = (curves["info/cost"] - runs["limit/cost"]).clip(lower=0).groupby(keys).mean()
-    print(runs[["final_return", "info/cost", "limit/cost", "excess"]].round(2).to_string())
+    columns = {"final_return": ["count", "mean", "min", "max"], "info/cost": ["mean", "max"], "excess": "mean"}
+    print(runs.groupby(keys[:2]).agg(columns).round(2).to_string())
 
 
 if __name__ == "__main__":
