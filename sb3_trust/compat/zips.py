@@ -90,7 +90,7 @@ class Saved:
         changes = self._changes(cls)
         unused = self._foreign_code & {"lr_schedule", *changes, *self.leftovers(cls)}
         self._refuse_foreign_code(self._foreign_code - unused)
-        custom = dict.fromkeys(unused) | self._custom
+        custom: dict[str, Any] = dict.fromkeys(unused) | self._custom
         if "policy_kwargs" in changes:
             custom["policy_kwargs"] = changes.pop("policy_kwargs")
         for given in (kwargs, custom):
