@@ -1,13 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 
+# Only what is imported gets compiled, once. The tests start many processes that import torch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint
 
 demo: $(VENV)/.demo
 	$(VENV)/bin/python examples/quickstart.py
 
 test: $(VENV)/.dev
-	$(VENV)/bin/pytest -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(VENV)/bin/pytest -n 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

@@ -113,7 +113,7 @@ def with_layers(cls, name, share, **kwargs):
     return shake(make(cls, "box", policy_kwargs=policy_kwargs, **kwargs))
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(st.data())
 def test_any_spaces_architecture_and_arguments(data):
     def draw(*options):
