@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch as th
 from hypothesis import HealthCheck, settings
@@ -17,6 +19,10 @@ def cls(request):
 @pytest.fixture(params=[True, False], ids=["fast", "general"])
 def fast_path(request):
     return request.param
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk all that torch and pandas have imported.
 
 
 def pytest_runtest_setup(item):

@@ -2,11 +2,13 @@
 
 import copy
 import os
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common import torch_layers
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
@@ -153,13 +155,18 @@ class Each(BaseCallback):
             self.at_end(self)
 
 
+def _size(space):
+    return int(spaces.flatdim(space))
+
+
 class Reference(nn.Module):
     """A float64 copy of the model's policy, run in eval mode on the whole of the current rollout."""
 
     def __init__(self, model):
         super().__init__()
         sde = {"use_sde": True} if model.use_sde else {}
-        with th.random.fork_rng():
+        # With a MultiDiscrete observation, SB3 alone would give an LSTM a size that torch refuses.
+        with th.random.fork_rng(), mock.patch.object(torch_layers, "get_flattened_obs_dim", _size):
             self.policy = model.policy_class(
                 model.observation_space, model.action_space, lambda _: 0.0, **sde, **model.policy_kwargs
             )

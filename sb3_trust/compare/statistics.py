@@ -20,7 +20,8 @@ def interquartile_mean(tasks: Sequence[np.ndarray]) -> tuple[float, float, float
 
     def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:
         # A task with fewer seeds repeats them, so that all tasks weigh the same.
-        pooled = np.concatenate([np.repeat(each, runs // each.shape[axis], axis) for each in samples], axis)
+        repeated = [each.repeat(runs // each.shape[axis], axis) for each in samples]
+        pooled = np.concatenate(repeated, axis)
         return stats.trim_mean(pooled, 0.25, axis)
 
     return _estimate(tasks, statistic)
@@ -31,7 +32,9 @@ def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.n
 
     def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:  # SciPy puts the seeds on the last axis.
         pairs = zip(samples[: len(ours)], samples[len(ours) :], strict=True)
-        return np.mean([(np.sign(x[..., None] - y[..., None, :]).mean((-2, -1)) + 1) / 2 for x, y in pairs], axis=0)
+        signs = [np.sign(x[..., None] - y[..., None, :]) for x, y in pairs]
+        leads = [each.mean((-2, -1)) for each in signs]
+        return (np.mean(leads, axis=0) + 1) / 2
 
     return _estimate([*ours, *theirs], statistic)
 

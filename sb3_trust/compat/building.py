@@ -5,12 +5,14 @@ from typing import Any
 
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common import torch_layers
+from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
 from sb3_trust.compat.buffers import buffer_class, stock_buffer
 from sb3_trust.compat.kinds import kind_of
 from sb3_trust.compat.stock import is_stock
+from sb3_trust.compat.switches import setting
 from sb3_trust.hybrid.layout import ActionLayout, is_hybrid
 from sb3_trust.hybrid.policy import hybrid_class
 
@@ -52,7 +54,9 @@ def build_policy(model: Any) -> Any:
         raise ValueError("A Maskable policy needs Discrete, MultiDiscrete or MultiBinary actions, not a Box.")
     kwargs = model.policy_kwargs if masked else {"use_sde": model.use_sde, **model.policy_kwargs}
     cls = hybrid_class(model.policy_class) if is_hybrid(model.action_space) else model.policy_class
-    policy = cls(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
+    # SB3 gives the size of a MultiDiscrete observation as a NumPy integer, which torch's LSTM refuses.
+    with setting(torch_layers, "get_flattened_obs_dim", lambda space: int(get_flattened_obs_dim(space))):
+        policy = cls(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
     if is_stock_built(policy) and not policy.share_features_extractor:
         # policy.save forgets an unshared extractor, and policy.load then writes the critic's over the actor's.
         parameters = policy._get_constructor_parameters() | {"share_features_extractor": False}

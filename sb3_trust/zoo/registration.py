@@ -44,7 +44,7 @@ def _read_our_hyperparameters() -> None:
         # The second dict is saved as config.yml, which `enjoy` reads.
         return values.with_schedules(values.typed(hyperparams, cls), cls), type(saved)(values.typed(saved, cls))
 
-    ExperimentManager.read_hyperparameters = read_hyperparameters  # type: ignore[method-assign, assignment]
+    ExperimentManager.read_hyperparameters = read_hyperparameters
 
 
 def _share_gamma_with_vec_normalize() -> None:
@@ -68,5 +68,5 @@ def _share_gamma_with_vec_normalize() -> None:
             share(model)
             super().init_callback(model)
 
-    ExperimentManager.setup_experiment = setup_experiment  # type: ignore[method-assign, assignment]
-    exp_manager.TrialEvalCallback = TrialCallback  # type: ignore[misc]
+    ExperimentManager.setup_experiment = setup_experiment
+    exp_manager.TrialEvalCallback = TrialCallback

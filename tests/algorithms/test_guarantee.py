@@ -113,6 +113,12 @@ def with_layers(cls, name, share, **kwargs):
     return shake(make(cls, "box", policy_kwargs=policy_kwargs, **kwargs))
 
 
+@pytest.mark.parametrize("policy", ["MlpLstmPolicy", "MultiInputLstmPolicy"])
+def test_an_lstm_reads_multi_discrete_observations(policy):
+    space = OBSERVATIONS["multi_discrete"]
+    check(make(observation=spaces.Dict(own=space) if "MultiInput" in policy else space, policy=policy))
+
+
 @settings(max_examples=50)
 @given(st.data())
 def test_any_spaces_architecture_and_arguments(data):

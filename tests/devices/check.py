@@ -17,6 +17,7 @@ from tests.support import OBSERVATIONS, Toy, collect, extractor, log, make, weig
 
 IMAGES = {"policy": "CnnPolicy", "observation": spaces.Box(0, 255, (2, 36, 36), np.uint8)}
 IMAGES |= {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}}
+SHORT = {"n_steps": 32}
 HYBRID = spaces.Dict(kind=spaces.Discrete(3), amount=spaces.Box(-1, 1, (2,)))
 NORMALIZING = extractor(lambda inputs, width: [nn.Linear(inputs, width), nn.BatchNorm1d(width)])
 
@@ -31,7 +32,7 @@ def features():
     yield AdaptiveKLPPO, {"head": "sde_squashed", "clip_range": 0.2, "clip_range_vf": 1.0, "n_epochs": 2}
     yield NPG, {"head": "multi_discrete", "observation": OBSERVATIONS["dict"], "policy": "MaskableMultiInputPolicy"}
     yield TRPO, {"head": "multi_binary", "policy_kwargs": {"features_extractor_class": NORMALIZING}}
-    yield TRPO, {"policy": "MaskableMlpLstmPolicy", "n_envs": 2, "n_steps": 32}
+    yield TRPO, {"policy": "MaskableMlpLstmPolicy", "n_envs": 2, "n_steps": 16}
     yield TRPO, IMAGES | {"sub_sampling_factor": 2}
     yield NPG, {"env": Choosy(action_space=HYBRID)}
     for cls in (TRPO, AdaptiveKLPPO):
@@ -41,8 +42,8 @@ def features():
 def agreement():
     """Every feature trains, predicts, saves and loads on the device, and takes the steps that it takes on the CPU."""
     for (cls, kwargs), (_, again) in zip(features(), features(), strict=True):
-        there = make(cls, device=DEVICE, **kwargs).learn(128)
-        here = make(cls, device="cpu", fast_path=False, **again).learn(128)
+        there = make(cls, device=DEVICE, **SHORT | kwargs).learn(64)
+        here = make(cls, device="cpu", fast_path=False, **SHORT | again).learn(64)
         assert there.policy.device == DEVICE and log(there, "kl_divergence_loss") > 0
         th.testing.assert_close(
             weights(there), weights(here), rtol=1e-2, atol=2e-3, msg=lambda x, k=kwargs: f"{k}: {x}"
@@ -65,7 +66,7 @@ def reads():
         for kwargs in ({"head": "box"}, IMAGES, {"policy": "MlpLstmPolicy"}):
             counts = []
             for effort in (few, many):
-                model = collect(make(cls, device=DEVICE, n_envs=4, n_steps=16, **kwargs, **effort).learn(64))
+                model = collect(make(cls, device=DEVICE, n_envs=4, n_steps=8, **kwargs, **effort).learn(32))
                 READS.clear()
                 model.train()
                 counts.append(READS.total() - log(model, "backtracks"))

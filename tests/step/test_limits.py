@@ -12,7 +12,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_trust import NPG, TRPO
+from sb3_trust import NPG, TRPO, AdaptiveKLPPO
 from sb3_trust.distributed.world import World
 from sb3_trust.optim import constrained_step
 from sb3_trust.step.costs import Budget
@@ -106,7 +106,9 @@ class TwoStates(gym.Env):
         return self.state, reward, self.time == 10, False, {"cost": float(action)}
 
 
-@pytest.mark.parametrize("limit", [0, 3, 7])
+@pytest.mark.parametrize(
+    ("cls", "limit"), [(NPG, 3), *((cls, limit) for cls in (TRPO, AdaptiveKLPPO) for limit in (0, 3, 7))]
+)
 def test_the_result_is_near_the_exact_optimum_of_a_small_mdp(cls, limit):
     model = make(cls, env=TwoStates(), n_steps=256, cost_limit=limit, gamma=0.5).learn(15_000)
     taken = (

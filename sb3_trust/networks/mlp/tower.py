@@ -24,6 +24,11 @@ class Activation(NamedTuple):
     """``chain(x, output)`` is x times the slope at the point that gave ``output``."""
 
 
+def _elu(x: np.ndarray, out: np.ndarray) -> np.ndarray:
+    below = np.expm1(np.minimum(x, 0))
+    return np.maximum(x, below, out=out)
+
+
 def activation_of(module: nn.Module) -> Activation | None:
     if type(module) is nn.Tanh:
         return Activation(np.tanh, _aten.tanh_backward.default)
@@ -38,7 +43,7 @@ def activation_of(module: nn.Module) -> Activation | None:
         )
     if type(module) is nn.ELU and module.alpha == 1:
         return Activation(
-            lambda x, out: np.maximum(x, np.expm1(np.minimum(x, 0)), out=out),
+            _elu,
             lambda x, y: _aten.elu_backward.default(x, 1, 1, 1, True, y),
         )
     return None
