@@ -31,9 +31,10 @@ def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.n
     """The chance that one of our runs beats one of theirs on a random task, and its interval. A tie counts half."""
 
     def statistic(*samples: np.ndarray, axis: int = -1) -> np.ndarray:  # SciPy puts the seeds on the last axis.
-        pairs = zip(samples[: len(ours)], samples[len(ours) :], strict=True)
-        signs = [np.sign(x[..., None] - y[..., None, :]) for x, y in pairs]
-        leads = [each.mean((-2, -1)) for each in signs]
+        leads = []
+        for x, y in zip(samples[: len(ours)], samples[len(ours) :], strict=True):
+            differences = x[..., None] - y[..., None, :]
+            leads.append(np.sign(differences).mean((-2, -1)))
         return (np.mean(leads, axis=0) + 1) / 2
 
     return _estimate([*ours, *theirs], statistic)
