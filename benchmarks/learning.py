@@ -143,13 +143,14 @@ def show_images(records):
 
 
 def show_ablations(records):
-    """Mean scores over the tasks, where a random policy has 0 and TRPO's defaults end at 1."""
+    """The mean and the median of the tasks' scores, where a random policy has 0 and TRPO's defaults end at 1."""
     defaults = [run for run in load(RESULTS / "tasks.jsonl") if run["algo"] == "trpo" and run["env"] in TUNING]
     runs = tables.runs(records + defaults)
     low = runs["env"].map(lambda env: TUNING[env].random_return)
     high = runs["env"].map(tables.runs(defaults).groupby("env")["final_return"].mean())
     scores = runs[["half_way_return", "final_return"]].sub(low, axis=0).div(high - low, axis=0)
-    print(scores.groupby([runs["algo"], runs["env"]]).mean().groupby("algo").mean().round(2).to_string())
+    by_task = scores.groupby([runs["algo"], runs["env"]]).mean()
+    print(by_task.groupby("algo").agg(["mean", "median"]).round(2).to_string())
 
 
 def show_sac(records):
