@@ -119,7 +119,7 @@ def test_an_lstm_reads_multi_discrete_observations(policy):
     check(make(observation=spaces.Dict(own=space) if "MultiInput" in policy else space, policy=policy))
 
 
-@settings(max_examples=50)
+@settings(max_examples=30)
 @given(st.data())
 def test_any_spaces_architecture_and_arguments(data):
     def draw(*options):

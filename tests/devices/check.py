@@ -17,7 +17,6 @@ from tests.support import OBSERVATIONS, Toy, collect, extractor, log, make, weig
 
 IMAGES = {"policy": "CnnPolicy", "observation": spaces.Box(0, 255, (2, 36, 36), np.uint8)}
 IMAGES |= {"policy_kwargs": {"features_extractor_kwargs": {"features_dim": 4}}}
-SHORT = {"n_steps": 32}
 HYBRID = spaces.Dict(kind=spaces.Discrete(3), amount=spaces.Box(-1, 1, (2,)))
 NORMALIZING = extractor(lambda inputs, width: [nn.Linear(inputs, width), nn.BatchNorm1d(width)])
 
@@ -33,7 +32,7 @@ def features():
     yield NPG, {"head": "multi_discrete", "observation": OBSERVATIONS["dict"], "policy": "MaskableMultiInputPolicy"}
     yield TRPO, {"head": "multi_binary", "policy_kwargs": {"features_extractor_class": NORMALIZING}}
     yield TRPO, {"policy": "MaskableMlpLstmPolicy", "n_envs": 2, "n_steps": 16}
-    yield TRPO, IMAGES | {"sub_sampling_factor": 2}
+    yield TRPO, IMAGES | {"sub_sampling_factor": 2, "layerwise": True}
     yield NPG, {"env": Choosy(action_space=HYBRID)}
     for cls in (TRPO, AdaptiveKLPPO):
         yield cls, {"env": Costly(), "cost_limit": 1, "reference_policy": make(device="cpu"), "reference_kl": 1}
@@ -42,8 +41,11 @@ def features():
 def agreement():
     """Every feature trains, predicts, saves and loads on the device, and takes the steps that it takes on the CPU."""
     for (cls, kwargs), (_, again) in zip(features(), features(), strict=True):
-        there = make(cls, device=DEVICE, **SHORT | kwargs).learn(64)
-        here = make(cls, device="cpu", fast_path=False, **SHORT | again).learn(64)
+        short = {"n_steps": 32} | (
+            {"n_epochs": 1} if cls is AdaptiveKLPPO else {"n_critic_updates": 1, "cg_max_steps": 2}
+        )
+        there = make(cls, device=DEVICE, **short | kwargs).learn(64)
+        here = make(cls, device="cpu", fast_path=False, **short | again).learn(64)
         assert there.policy.device == DEVICE and log(there, "kl_divergence_loss") > 0
         th.testing.assert_close(
             weights(there), weights(here), rtol=1e-2, atol=2e-3, msg=lambda x, k=kwargs: f"{k}: {x}"
