@@ -17,6 +17,7 @@ from sb3_contrib.common.recurrent.policies import (
 )
 from sb3_contrib.common.recurrent.type_aliases import RNNStates
 from stable_baselines3.common.distributions import CategoricalDistribution, Distribution
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_trust.hybrid.layout import ActionLayout
@@ -33,6 +34,11 @@ class MaskableRecurrentActorCriticPolicy(RecurrentActorCriticPolicy):
 
     action_dist: Any
     _masks: Any = None
+
+    def make_features_extractor(self) -> BaseFeaturesExtractor:
+        extractor = super().make_features_extractor()
+        extractor._features_dim = int(extractor.features_dim)  # torch's LSTM refuses SB3's NumPy integers.
+        return extractor
 
     def _build(self, lr_schedule: Schedule) -> None:
         # SB3 builds a last layer only for its own distributions.

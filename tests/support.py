@@ -189,13 +189,13 @@ class Reference(nn.Module):
     def forward(self):
         """The list of independent torch distributions."""
         buffer, observations = self.buffer, self.rows(self.buffer.observations)
+        masks = [self.rows(buffer.action_masks)] if hasattr(buffer, "action_masks") else []
         if hasattr(buffer, "hidden_states_pi"):
             states = th.tensor(buffer.hidden_states_pi[0]).double(), th.tensor(buffer.cell_states_pi[0]).double()
-            result = self.policy.get_distribution(observations, states, self.rows(buffer.episode_starts).double())[0]
-        elif hasattr(buffer, "action_masks"):
-            result = self.policy.get_distribution(observations, self.rows(buffer.action_masks))
+            starts = self.rows(buffer.episode_starts).double()
+            result = self.policy.get_distribution(observations, states, starts, *masks)[0]
         else:
-            result = self.policy.get_distribution(observations)
+            result = self.policy.get_distribution(observations, *masks)
         parts = getattr(result, "distributions", None) or result.distribution
         return parts if isinstance(parts, list) else [parts]
 

@@ -20,6 +20,7 @@ from sb3_trust.networks import network
 from sb3_trust.step.quadratic import QuadraticModel
 from tests.support import (
     ALGORITHMS,
+    DEVICE,
     HEADS,
     OBSERVATIONS,
     Reference,
@@ -113,10 +114,16 @@ def with_layers(cls, name, share, **kwargs):
     return shake(make(cls, "box", policy_kwargs=policy_kwargs, **kwargs))
 
 
-@pytest.mark.parametrize("policy", ["MlpLstmPolicy", "MultiInputLstmPolicy"])
+@pytest.mark.parametrize("policy", ["MlpLstmPolicy", "MultiInputLstmPolicy", "MaskableMlpLstmPolicy"])
 def test_an_lstm_reads_multi_discrete_observations(policy):
     space = OBSERVATIONS["multi_discrete"]
     check(make(observation=spaces.Dict(own=space) if "MultiInput" in policy else space, policy=policy))
+
+
+def test_a_masked_lstm_with_multi_discrete_observations_loads_alone(tmp_path):
+    policy = make(observation=OBSERVATIONS["multi_discrete"], policy="MaskableMlpLstmPolicy").policy
+    policy.save(tmp_path / "policy")
+    assert same(type(policy).load(tmp_path / "policy", DEVICE).state_dict(), policy.state_dict())
 
 
 @settings(max_examples=30)
