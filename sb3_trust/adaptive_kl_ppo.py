@@ -43,7 +43,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
         int | Auto,
         rules.integer(1),
         "Passes over each rollout. None is 6, or 2 for images (4 with an LSTM); under `textbook` it is 10. On a"
-        " replay, the critic takes at least 6.",
+        " replay, the critic takes at least 12.",
     ] = None
     _: KW_ONLY
     kl_coef: Annotated[float, rules.NON_NEGATIVE, "β, the weight of the KL penalty. 0 turns the penalty off."] = 1.0

@@ -26,6 +26,7 @@ from sb3_trust.arguments import ArgumentError, arguments, check_arguments, curre
 from sb3_trust.collect.collector import Collector
 from sb3_trust.compat import building, zips
 from sb3_trust.compat.cost_critics import build_cost_critic, saved_state
+from sb3_trust.compat.critic_widths import wide_layers
 from sb3_trust.compat.dummy_vec_env import quick_copies
 from sb3_trust.compat.kinds import check_masking, contrib_policy, kind_of
 from sb3_trust.compat.spaces import ACTION_SPACES, check_spaces
@@ -115,6 +116,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
             parts = self.policy_class, self.policy_kwargs, self.observation_space
             if self._preset.own_critic and building.suits_own_critic(*parts):
                 self.policy_kwargs.setdefault("share_features_extractor", False)
+            if self._defaults()["n_critic_rollouts"] and building.suits_wide_critic(*parts):
+                self.policy_kwargs["net_arch"] = wide_layers()
         if _init_setup_model:
             self._setup_model()
 
@@ -338,7 +341,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
     def _follow_horizon(self, update: Update) -> None:
         """Choose ``gamma`` and ``gae_lambda`` for the next rollout, unless the user has."""
         if self._preset.horizon and self.n_critic_rollouts:
-            for name, value in self._preset.horizon(update.episode_length if update.recomputes else None).items():
+            length = update.episode_length if update.recomputes else None
+            for name, value in self._preset.horizon(length, update.rewards.can_terminate).items():
                 if self._is_ours(name):
                     vars(self).update({name: value}, _chosen=self._chosen | {name: value})
                     setattr(self.rollout_buffer, name, value)

@@ -25,8 +25,8 @@ class Preset(NamedTuple):
     """Values for the arguments left at None. Each class takes those that it has."""
     radius: Callable[[int, int, bool], float]
     """``target_kl``, for rollouts of this many samples, after this many updates, if the actor takes minibatch steps."""
-    horizon: Callable[[float | None], dict[str, float]] | None
-    """``gamma`` and ``gae_lambda``, given the mean length of an episode, or None where there was no replay."""
+    horizon: Callable[[float | None, bool], dict[str, float]] | None
+    """``gamma`` and ``gae_lambda``, given an episode's mean length (None with no replay), and whether any terminate."""
     noise_pull: float
     """How hard a Gaussian policy's noise is pulled back to where it began, at the start of a run."""
     own_critic: bool
@@ -39,11 +39,11 @@ class Preset(NamedTuple):
     """An update takes few minibatch steps, and with Adam's usual β₁ many of them would follow the last rollout."""
 
 
-ROLLOUT = 512
-"""The samples in a rollout. Small, frequent updates pay, since the last few rollouts are used again."""
+ROLLOUT = 1024
+"""The samples in a rollout."""
 MANY_ENVS = 64
 """From this many environments on, new samples are taken to be cheaper than going over old ones again."""
-CRITIC_EPOCHS = 6
+CRITIC_EPOCHS = 12
 MINIBATCH_RADIUS = 0.03
 
 
@@ -54,11 +54,14 @@ def _action_count(space: spaces.Space) -> int:
     return math.prod(space.shape or ())
 
 
-def _our_horizon(episode_length: float | None) -> dict[str, float]:
-    """Look as far ahead as an episode lasts. A critic that is fitted on a replay is good enough for a low λ."""
+def _our_horizon(episode_length: float | None, can_terminate: bool = False) -> dict[str, float]:
+    """Look as far ahead as an episode lasts. A critic that is fitted on a replay is good enough for a low λ.
+
+    A termination forfeits a whole horizon's rewards. At a long one, a few such steps would drown out all the others.
+    """
     if episode_length is None:
         return {"gamma": 0.99, "gae_lambda": 0.95}
-    return {"gamma": 1 - 1 / min(max(episode_length, 100), 1000), "gae_lambda": 0.85}
+    return {"gamma": 1 - 1 / min(max(episode_length, 100), 250 if can_terminate else 1000), "gae_lambda": 0.85}
 
 
 def fading(updates: int) -> float:
@@ -80,7 +83,7 @@ def _our_radius(samples: int, updates: int, minibatches: bool) -> float:
 
     Minibatch steps spend part of their KL on noise, and get twice as much.
     """
-    return (MINIBATCH_RADIUS if minibatches else 0.015) * min(max(math.sqrt(samples / ROLLOUT), 1), 3) * fading(updates)
+    return (MINIBATCH_RADIUS if minibatches else 0.015) * min(max(math.sqrt(samples / 512), 1), 3) * fading(updates)
 
 
 def _our_arguments(task: Task) -> dict[str, Any]:
@@ -88,12 +91,12 @@ def _our_arguments(task: Task) -> dict[str, Any]:
     can_replay = not (task.has_images or task.is_recurrent or task.given.get("clip_range_vf"))
     many, asked = task.n_envs >= MANY_ENVS, task.given["n_critic_rollouts"]
     replays = can_replay and not many if asked is None else bool(asked) and not task.is_recurrent
-    n_steps = max(ROLLOUT // task.n_envs, 16) if replays else max(2 * ROLLOUT // task.n_envs, 32)
+    n_steps = max(ROLLOUT // task.n_envs, 16 if replays else 32)
     size = (task.given["n_steps"] or n_steps) * task.n_envs
     quick_cnn, layerwise = task.has_images and not task.is_recurrent, task.given.get("layerwise")
     if layerwise is None:
         layerwise = quick_cnn and task.given.get("cg_max_steps") is None
-    fisher_samples = min(max(size // 8, 128), 512) if task.has_images else min(max(size // 4, ROLLOUT), 2048)
+    fisher_samples = min(max(size // 8, 128), 512) if task.has_images else min(max(size // 4, 512), 2048)
     # Adam moves every weight about as far, so a layer with more inputs needs a lower rate.
     image_rate = 1e-3 * min(1000 / spaces.flatdim(task.observation_space), 1) ** 0.25 if task.has_images else 0
     horizon = _our_horizon(0 if replays else None) | ({"gae_lambda": 0.9} if quick_cnn and not replays else {})
@@ -102,12 +105,12 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "n_steps": n_steps,
         # A quarter of a small rollout. A large one gets both more and larger minibatches.
         "batch_size": max(
-            min(size // 4, round(math.sqrt(size * ROLLOUT / (16 if replays else 32 if quick_cnn else 4)))), 16
+            min(size // 4, round(math.sqrt(size * ROLLOUT / (16 if replays else 64 if quick_cnn else 8)))), 16
         ),
         "ent_coef": 0.0,
         "standardize": True,
         "n_critic_rollouts": 8 if replays else 0,
-        "n_actor_rollouts": 1 if "n_epochs" in task.given else 4,  # Minibatch steps gain more from further epochs.
+        "n_actor_rollouts": 1 if "n_epochs" in task.given else 3,  # Minibatch steps gain more from further epochs.
         "max_kl_factor": 3.0,
         "cg_max_steps": 8 if replays else 6,
         "layerwise": layerwise,

@@ -55,7 +55,7 @@ class NaturalGradientAlgorithm(TrustRegionAlgorithm):
     n_critic_updates: Annotated[
         int | Auto,
         rules.integer(0),
-        "The length of the critic's fit, in epochs of one rollout. None is 6, or 3 to 4 without a replay; under "
+        "The length of the critic's fit, in epochs of one rollout. None is 12, or 3 to 4 without a replay; under "
         "`textbook` it is 10.",
     ] = None
     momentum: Annotated[

@@ -34,13 +34,13 @@ class SharedArguments:
     n_steps: Annotated[
         int | Auto,
         rules.integer(1),
-        "Steps in each environment between updates. None is max(512 // n_envs, 16), or max(1024 // n_envs, 32) "
-        "without a replay; under `textbook` it is 2,048.",
+        "Steps in each environment between updates. None is 1024 // n_envs, and at least 16, or 32 without a "
+        "replay; under `textbook` it is 2,048.",
     ] = None
     batch_size: Annotated[
         int | Auto,
         rules.integer(1),
-        "The largest minibatch for the optimizer; the rollout is split evenly. None is 128 for a rollout of 512 "
+        "The largest minibatch for the optimizer; the rollout is split evenly. None is 256 for a rollout of 1,024 "
         "samples, and grows with the square root of its size; under `textbook` it is 64.",
     ] = None
     _: KW_ONLY
@@ -92,7 +92,7 @@ class SharedArguments:
     n_actor_rollouts: Annotated[
         int | Auto,
         rules.integer(1),
-        "How many of the replay's rollouts the actor learns from, with importance weights. None is 4, or 1 in "
+        "How many of the replay's rollouts the actor learns from, with importance weights. None is 3, or 1 in "
         "AdaptiveKLPPO and under `textbook`.",
     ] = None
     objective_terms: Annotated[
@@ -134,7 +134,12 @@ class SharedArguments:
     rollout_buffer_kwargs: Annotated[dict[str, Any] | Auto, rules.DICT, "Further arguments for the buffer."] = None
     stats_window_size: Annotated[int, rules.integer(1), "How many episodes the logged means cover."] = 100
     tensorboard_log: Annotated[str | None, rules.ANYTHING, "The folder for TensorBoard logs."] = None
-    policy_kwargs: Annotated[dict[str, Any] | Auto, rules.DICT, "Arguments for the policy class."] = None
+    policy_kwargs: Annotated[
+        dict[str, Any] | Auto,
+        rules.DICT,
+        "Arguments for the policy class. Without a `net_arch`, a critic that is fitted on a replay has two layers of "
+        "128.",
+    ] = None
     verbose: Annotated[int, rules.ANYTHING, "0 is silent, 1 prints the log, 2 adds debug messages."] = 0
     seed: Annotated[int | None, rules.integer(0), "The seed for torch, NumPy, Python and the environments."] = None
     device: Annotated[

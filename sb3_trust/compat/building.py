@@ -10,6 +10,7 @@ from stable_baselines3.common.preprocessing import get_flattened_obs_dim, is_ima
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 
 from sb3_trust.compat.buffers import buffer_class, stock_buffer
+from sb3_trust.compat.critic_widths import TakeEitherWidth
 from sb3_trust.compat.kinds import kind_of
 from sb3_trust.compat.stock import is_stock
 from sb3_trust.compat.switches import setting
@@ -47,6 +48,13 @@ def suits_own_critic(policy_class: Any, policy_kwargs: dict[str, Any], space: sp
     return stock and wanted and not policy_kwargs.get("shared_lstm")
 
 
+def suits_wide_critic(policy_class: Any, policy_kwargs: dict[str, Any], space: spaces.Space) -> bool:
+    """Whether the policy would otherwise get SB3's two layers of 64."""
+    return (
+        is_stock_built(policy_class) and policy_kwargs.get("net_arch") is None and not has_images(space, policy_kwargs)
+    )
+
+
 def build_policy(model: Any) -> Any:
     """On the CPU."""
     masked = kind_of(model.policy_class).masked
@@ -57,6 +65,8 @@ def build_policy(model: Any) -> Any:
     # SB3 gives the size of a MultiDiscrete observation as a NumPy integer, which torch's LSTM refuses.
     with setting(torch_layers, "get_flattened_obs_dim", lambda space: int(get_flattened_obs_dim(space))):
         policy = cls(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
+    if is_stock_built(policy):
+        policy.register_load_state_dict_pre_hook(TakeEitherWidth(model.policy_kwargs))
     if is_stock_built(policy) and not policy.share_features_extractor:
         # policy.save forgets an unshared extractor, and policy.load then writes the critic's over the actor's.
         parameters = policy._get_constructor_parameters() | {"share_features_extractor": False}

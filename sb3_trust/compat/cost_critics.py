@@ -7,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
 from sb3_trust.compat.building import tune_optimizer
+from sb3_trust.compat.critic_widths import TakeEitherWidth
 
 
 def build_cost_critic(model: Any, saved: dict[str, Any] | None) -> Any:
@@ -29,6 +30,7 @@ def build_cost_critic(model: Any, saved: dict[str, Any] | None) -> Any:
     critic.set_training_mode(False)
     tune_optimizer(critic.optimizer, own.optimizer.param_groups[0].get("betas"))
     if saved:
+        critic.register_load_state_dict_pre_hook(TakeEitherWidth({}))  # The model's own may have changed since.
         critic.load_state_dict(saved["weights"])
         critic.optimizer.load_state_dict(saved["optimizer"])
     return critic

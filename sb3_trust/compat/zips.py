@@ -95,16 +95,17 @@ class Saved:
             custom["policy_kwargs"] = changes.pop("policy_kwargs")
         for given in (kwargs, custom):
             if "policy_kwargs" in given:
-                given["policy_kwargs"] = self._sharing() | given["policy_kwargs"]
+                given["policy_kwargs"] = self._added() | given["policy_kwargs"]
         chosen = {name: x for name, x in (self["_chosen"] or {}).items() if name not in kwargs and name not in custom}
         return custom, self._stale_defaults(n_envs, kwargs) | changes | {"_chosen": chosen} | kwargs
 
-    def _sharing(self) -> dict[str, bool]:
-        """The saved ``share_features_extractor``, which we may have added to the user's ``policy_kwargs``.
+    def _added(self) -> dict[str, Any]:
+        """The saved entries that we may have added to the user's ``policy_kwargs``.
 
-        SB3 writes plain values beside a pickled dict, so it is read even when the extractor's class cannot be.
+        SB3 writes plain values beside a pickled dict, so they are read even when the extractor's class cannot be.
         """
-        return {name: x for name, x in self._raw.get("policy_kwargs", {}).items() if name == "share_features_extractor"}
+        saved = self._raw.get("policy_kwargs", {})
+        return {name: saved[name] for name in ("share_features_extractor", "net_arch") if name in saved}
 
     def is_warm_start(self, cls: type) -> bool:
         """Whether another method wrote it. No zip names its algorithm, so we go by the attributes that it has."""

@@ -23,6 +23,8 @@ class Rewards:
     """The last reward."""
     patience: int = 0
     """For how many rollouts the last sign that actions matter still counts. At 0, advantages are the critic's noise."""
+    can_terminate: bool = False
+    """Whether any episode has ended for good, and not just run out of time."""
 
     def observe(self, collected: Collected | None, world: World) -> Rewards:
         """Add a rollout. With None the user made the advantages, from rewards that we have not seen."""
@@ -32,14 +34,16 @@ class Rewards:
             own = [-rewards.min(), rewards.max(), rewards[-1, 0], dones.any(), (dones & ~collected.truncated).any(), 0]
         negated, high, last, ended, terminated, unknown = world.stack(th.tensor(np.array(own, float))).amax(0).tolist()
         if unknown:
-            return Rewards(patience=1)
+            return Rewards(patience=1, can_terminate=self.can_terminate)
         # Equal rewards still rank episodes if these can end early. An unfinished episode may yet be rewarded.
         signal = -negated < high or self.last not in (None, high) or (terminated and high != 0)
         patience = WINDOW if signal else 0 if ended else max(self.patience - 1, 0)
         size = np.array(max(negated, high))
         if self.span_is_open:
-            return Rewards(np.append(self.sizes[:-1], max(self.sizes[-1], size)), not ended, last, patience)
-        return Rewards(extended(self.sizes, size) if size else self.sizes, bool(size and not ended), last, patience)
+            sizes, is_open = np.append(self.sizes[:-1], max(self.sizes[-1], size)), not ended
+        else:
+            sizes, is_open = extended(self.sizes, size) if size else self.sizes, bool(size and not ended)
+        return Rewards(sizes, is_open, last, patience, self.can_terminate or bool(terminated))
 
     @property
     def has_signal(self) -> bool:
