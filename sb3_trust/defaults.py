@@ -110,7 +110,7 @@ def _our_arguments(task: Task) -> dict[str, Any]:
         "ent_coef": 0.0,
         "standardize": True,
         "n_critic_rollouts": 8 if replays else 0,
-        "n_actor_rollouts": 1 if "n_epochs" in task.given else 3,  # Minibatch steps gain more from further epochs.
+        "n_actor_rollouts": 3,
         "max_kl_factor": 3.0,
         "cg_max_steps": 8 if replays else 6,
         "layerwise": layerwise,

@@ -92,8 +92,8 @@ class SharedArguments:
     n_actor_rollouts: Annotated[
         int | Auto,
         rules.integer(1),
-        "How many of the replay's rollouts the actor learns from, with importance weights. None is 3, or 1 in "
-        "AdaptiveKLPPO and under `textbook`.",
+        "How many of the replay's rollouts the actor learns from, with importance weights. None is 3, or 1 under "
+        "`textbook`.",
     ] = None
     objective_terms: Annotated[
         dict[str, Callable[..., Any]] | None,

@@ -39,6 +39,15 @@ def test_the_horizon_follows_the_length_of_an_episode(length, gamma):
     assert (model.gamma, model.rollout_buffer.gamma) == pytest.approx((gamma, gamma), abs=2e-4)
 
 
+def test_one_termination_shortens_a_long_horizon_for_good():
+    class FallsOnce(Toy):
+        def step(self, action):
+            observation, reward, _, truncated, info = super().step(action)
+            return observation, reward, self.total == 400, truncated, info
+
+    assert make(env=FallsOnce(horizon=5000), n_steps=500).learn(2000).gamma == pytest.approx(0.996)
+
+
 def test_a_given_horizon_stays_and_edited_advantages_get_the_usual_one():
     def edit(callback):
         callback.model.rollout_buffer.advantages += 1

@@ -204,7 +204,7 @@ def test_a_zip_whose_schedule_overshot_loads(tmp_path):
 def test_defaults_are_chosen_again_for_other_environments(tmp_path):
     make(n_steps=None, momentum=0.7).save(tmp_path / "model")
     loaded = TRPO.load(tmp_path / "model", make(n_envs=8).env)
-    assert (loaded.n_steps, TRPO.load(tmp_path / "model", loaded.env, n_steps=1024).n_steps) == (64, 1024)
+    assert (loaded.n_steps, TRPO.load(tmp_path / "model", loaded.env, n_steps=1024).n_steps) == (128, 1024)
     loaded = TRPO.load(tmp_path / "model", textbook=True)
     assert (loaded.standardize, loaded.momentum) == (False, 0.7)
 
