@@ -31,6 +31,7 @@ MUJOCO = [f"{name}-v5" for name in ("Ant", "HalfCheetah", "Hopper", "Walker2d", 
 EXTRACTOR = {"policy_kwargs": {"features_extractor_class": Extractor}}
 ON_PIXELS = {name: OURS[name] for name in ("trpo", "kl_ppo")} | {"ppo": ("ppo", ATARI_PPO)}
 ABLATIONS = {
+    "none": {},
     "no replay": {"n_critic_rollouts": 0},
     "no reuse by the actor": {"n_actor_rollouts": 1},
     "fixed horizon": {"gamma": 0.99},
@@ -143,11 +144,10 @@ def show_images(records):
 
 
 def show_ablations(records):
-    """The mean and the median of the tasks' scores, where a random policy has 0 and TRPO's defaults end at 1."""
-    defaults = [run for run in load(RESULTS / "tasks.jsonl") if run["algo"] == "trpo" and run["env"] in TUNING]
-    runs = tables.runs(records + defaults)
+    """The mean and the median of the tasks' scores, where a random policy has 0 and unchanged TRPO ends at 1."""
+    runs = tables.runs(records)
     low = runs["env"].map(lambda env: TUNING[env].random_return)
-    high = runs["env"].map(tables.runs(defaults).groupby("env")["final_return"].mean())
+    high = runs["env"].map(runs[runs["algo"] == "none"].groupby("env")["final_return"].mean())
     scores = runs[["half_way_return", "final_return"]].sub(low, axis=0).div(high - low, axis=0)
     by_task = scores.groupby([runs["algo"], runs["env"]]).mean()
     print(by_task.groupby("algo").agg(["mean", "median"]).round(2).to_string())
