@@ -334,9 +334,8 @@ class TrustRegionAlgorithm(SharedArguments, Collector):
             return self._current("target_kl")
         if self._saved_radius and not self.textbook:
             return self._saved_radius / min(1 + self._n_rollouts / 200, 10)
-        return self._preset.radius(
-            self.n_steps * self.n_envs * self._world.size, self._n_rollouts, hasattr(self, "n_epochs")
-        )
+        samples = self.n_steps * self.n_envs * self._world.size
+        return self._preset.radius(samples, self._n_rollouts, hasattr(self, "n_epochs"), bool(self.n_critic_rollouts))
 
     def _follow_horizon(self, update: Update) -> None:
         """Choose ``gamma`` and ``gae_lambda`` for the next rollout, unless the user has."""

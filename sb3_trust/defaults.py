@@ -23,8 +23,8 @@ class Task(NamedTuple):
 class Preset(NamedTuple):
     arguments: Callable[[Task], dict[str, Any]]
     """Values for the arguments left at None. Each class takes those that it has."""
-    radius: Callable[[int, int, bool], float]
-    """``target_kl``, for rollouts of this many samples, after this many updates, if the actor takes minibatch steps."""
+    radius: Callable[[int, int, bool, bool], float]
+    """``target_kl``, given a rollout's samples, the updates so far, and whether there are minibatches and a replay."""
     horizon: Callable[[float | None, bool], dict[str, float]] | None
     """``gamma`` and ``gae_lambda``, given an episode's mean length (None with no replay), and whether any terminate."""
     noise_pull: float
@@ -78,12 +78,14 @@ def entropy_hold(share: float, updates: int, action_space: spaces.Space) -> floa
     return 0.06 * shortfall * fading(updates) / math.sqrt(_action_count(action_space))
 
 
-def _our_radius(samples: int, updates: int, minibatches: bool) -> float:
+def _our_radius(samples: int, updates: int, minibatches: bool, replays: bool) -> float:
     """A larger rollout gives a surer direction, and a policy that has come far needs finer steps.
 
-    Minibatch steps spend part of their KL on noise, and get twice as much.
+    Minibatch steps spend part of their KL on noise, and get twice as much. So do the first steps on a replay,
+    whose direction is sure enough that only their length holds learning back.
     """
-    return (MINIBATCH_RADIUS if minibatches else 0.015) * min(max(math.sqrt(samples / 512), 1), 3) * fading(updates)
+    base = MINIBATCH_RADIUS if minibatches else 0.015 * (1 + replays * 0.5 ** (updates / 100))
+    return base * min(max(math.sqrt(samples / 512), 1), 3) * fading(updates)
 
 
 def _our_arguments(task: Task) -> dict[str, Any]:
@@ -159,7 +161,7 @@ OURS = Preset(
 )
 TEXTBOOK = Preset(
     _textbook_arguments,
-    radius=lambda samples, updates, minibatches: 0.01,
+    radius=lambda samples, updates, minibatches, replays: 0.01,
     horizon=None,
     noise_pull=0.0,
     own_critic=False,

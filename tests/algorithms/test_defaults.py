@@ -83,7 +83,9 @@ def test_only_the_default_optimizer_is_tuned(kwargs, beta, tmp_path):
 def test_the_default_radius_narrows_through_a_run_and_a_given_one_stays():
     model, given = make(), make(target_kl=0.02)
     first = log(model.learn(64), "target_kl")
-    assert log(model.learn(128, reset_num_timesteps=False), "target_kl") == pytest.approx(first / (1 + 2 / 400))
+    assert (first, log(make(n_critic_rollouts=0).learn(64), "target_kl")) == (0.03, 0.015)
+    third = 0.015 * (1 + 0.5**0.02) / (1 + 2 / 400)
+    assert log(model.learn(128, reset_num_timesteps=False), "target_kl") == pytest.approx(third)
     assert log(model.learn(64), "target_kl") == first
     assert log(given.learn(192), "target_kl") == 0.02
 
