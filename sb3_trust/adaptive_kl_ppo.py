@@ -112,7 +112,7 @@ class AdaptiveKLPPO(TrustRegionAlgorithm):
             constraints = self._build_objective(update, critic_epochs)
 
             # The actor's loss: −(L − β·KL). A constraint adds its term, times a multiplier.
-            weights, share = multipliers(constraints, region) if constraints else ({}, 1.0)
+            weights, share = multipliers(constraints, region, update.newest_weight) if constraints else ({}, 1.0)
             surrogate = Surrogate(region.rollout.columns["advantages"], self.max_ratio, self._current("clip_range"))
             objective = region.objective.having(surrogate=(1.0, surrogate), kl=(-self.kl_coef, Divergence()))
             objective, network, max_kl = objective.weighted(weights), region.network, self._max_kl(region)

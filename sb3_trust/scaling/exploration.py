@@ -153,7 +153,8 @@ class RadiusSearch:
         typical = [float(np.median(rewards[rows])) for rows in thirds]
         if self._top == 1:
             size, larger = (abs(typical[third]) + float(rewards[thirds[third]].std()) for third in (0, -1))
-            self._idle = typical[0], size if larger < 3 * size else math.inf
+            # Rewards in proportion to the action grow about ninefold between these thirds; others, about twofold.
+            self._idle = typical[0], size if larger < 4.5 * size else math.inf
         level, size = self._idle
         for rows, reward in zip(thirds, typical, strict=True):
             if level - reward <= size / 2:

@@ -26,7 +26,7 @@ class Constraint(NamedTuple):
     recovering: bool
     """Whether the policy is over its limit, so that a step need not improve the objective."""
     advantages: th.Tensor
-    """By how much each of the newest actions raises the term."""
+    """By how much each of the newest actions raises the term, times its importance weight."""
 
     def bound(self, most: float) -> float:
         return min(self.aim, self.share * most)
@@ -88,14 +88,15 @@ def constrain(
     return th.as_tensor(weights).to(directions) @ directions, bool((bounds >= 0).all())
 
 
-def multipliers(constraints: Constraints, region: TrustRegion) -> tuple[dict[str, float], float]:
+def multipliers(constraints: Constraints, region: TrustRegion, weight: float) -> tuple[dict[str, float], float]:
     """The weights of the surrogate and of each constraint's term, for an optimizer that has no Fisher matrix.
 
     They solve the same problem for a policy with a parameter for every state and action, whose natural gradients
     are the advantages themselves. The second result is the share of the radius that the solution uses.
+    ``weight`` is the importance weight that the newest advantages carry.
     """
     columns = th.stack([region.rollout.newest("advantages"), *(x.advantages for x in constraints.values())]).double()
-    columns -= columns.mean(1, keepdim=True)
+    columns = (columns - columns.mean(1, keepdim=True)) / weight
     covariance = region.world.mean(columns @ columns.T / columns.shape[1]).cpu().numpy()
     size = 2 * max(region.radius, 1e-12)
     most = np.sqrt(size * covariance.diagonal()[1:])

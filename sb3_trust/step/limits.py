@@ -95,7 +95,8 @@ class Limits:
         if limit is not None:
             first = region.rollout.first
             theirs = region.network.family.log_prob(outputs[first:].double(), region.old.actions[first:])
-            self._reference = limit, (region.old.log_probs[first:] - theirs).clamp(-20, 20).float()
+            log_ratios = (region.old.log_probs[first:] - theirs).clamp(-20, 20).float()
+            self._reference = limit, update.newest_weight * log_ratios
 
     def constraints(self) -> Constraints:
         update, region, found = self._update, self._update.region, dict[str, Constraint]()

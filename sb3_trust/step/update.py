@@ -58,6 +58,8 @@ class Update:
     """How many updates the run has had."""
     log: dict[str, Any] = field(default_factory=dict)
     heads_outwards: bool = False
+    newest_weight: float = 1.0
+    """The importance weight that all of the newest samples have."""
 
     @property
     def preset(self) -> Preset:
@@ -153,6 +155,7 @@ class Update:
             ages = (np.arange(len(weights))[::-1] // rollout.size)[-rollout.reused - rollout.size :]
             own = np.minimum(self.ratios.ravel()[-len(ages) :], MAX_WEIGHT) * FADING**ages
             weights[-len(ages) :] = th.as_tensor(own * rollout.size / own.sum())
+            self.newest_weight = float(rollout.size / own.sum())
         if centre:
             advantages = advantages - self.world.mean(weights @ advantages / rollout.size)
         if normalize:

@@ -73,7 +73,8 @@ def test_evaluation_does_not_disturb_training_and_plays_the_weights_of_its_time(
     (file,) = tmp_path.glob("watched/models/*.pkl")
     env = VecNormalize.load(file, make_vec_env("CartPole-v1", seed=3 + 2**31))
     assert env.gamma == model.gamma == watched["arguments"]["gamma"]
-    env.training, returns, observation = False, [], env.reset()
+    env.training = False
+    returns, observation = [], env.reset()
     while len(returns) < 2:
         observation, _, _, (info,) = env.step(model.predict(observation, deterministic=True)[0])
         returns += [info["episode"]["r"]] if "episode" in info else []

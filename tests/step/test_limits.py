@@ -207,6 +207,17 @@ def test_the_logged_kl_to_the_reference_is_the_true_one(policy, head):
     assert log(model, "reference_kl") == pytest.approx(expected, rel=2e-3)
 
 
+def update_within_reference_limit(model):
+    """New states may put the KL over its limit, but a step may not. Returns the KL."""
+    before = Reference(collect(model))
+    model.train()
+    reference = Reference(model)
+    reference.policy.load_state_dict(model.reference_policy.state_dict())
+    kl = log(model, "reference_kl")
+    assert kl <= max(model.reference_kl, state_kls(before(), reference()).mean().item()) * 1.001
+    return kl
+
+
 @pytest.mark.parametrize("head", ["box", "discrete"])
 def test_the_policy_improves_up_to_its_limit_from_the_reference(cls, head, tmp_path):
     make(PPO, head).save(tmp_path / "clone")
@@ -218,11 +229,10 @@ def test_the_policy_improves_up_to_its_limit_from_the_reference(cls, head, tmp_p
         n_steps=128,
         gamma=0.5,
     )
-    before, seen = weights(model), []
-    for _ in range(12):
-        seen.append(log(model.learn(1, reset_num_timesteps=False), "reference_kl"))
-    assert max(seen) <= 0.052 and seen[-1] > 0.02
-    assert model.rollout_buffer.actions.mean() > (0.05 if head == "box" else 1.05)
+    before, seen = weights(model), [update_within_reference_limit(model) for _ in range(12)]
+    assert np.mean(seen[-6:]) <= 0.05 and seen[-1] > 0.02
+    (actions,) = Reference(model)()
+    assert actions.loc.mean() > 0.05 if head == "box" else (actions.probs @ th.arange(3.0).double()).mean() > 1.05
     assert same(model.reference_policy.state_dict(), {name: value.cpu() for name, value in before.items()})
 
 
@@ -246,11 +256,7 @@ def test_a_change_of_scale_does_not_take_the_policy_past_its_reference_limit(cls
     model.set_env(scaled(5))
     model.reference_policy, model.reference_kl = model.policy, 1e-3
     for _ in range(8):
-        before = Reference(collect(model))
-        model.train()
-        reference = Reference(model)
-        reference.policy.load_state_dict(model.reference_policy.state_dict())
-        assert log(model, "reference_kl") <= max(1e-3, state_kls(before(), reference()).mean().item()) * 1.001
+        update_within_reference_limit(model)
 
 
 def test_costs_survive_one_rollout_with_edited_advantages(cls):
