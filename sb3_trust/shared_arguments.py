@@ -58,9 +58,9 @@ class SharedArguments:
     target_kl: Annotated[
         float | Schedule | None,
         rules.or_schedule(rules.POSITIVE),
-        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at 0.015, or "
-        "0.03 in AdaptiveKLPPO, and narrows as the run goes on and when the return falls; under `textbook` it stays "
-        "at 0.01.",
+        "The radius: KL(old‖new), summed over action dimensions and averaged over states. None starts at about 0.04, "
+        "or half that in NPG and TRPO without a replay. It narrows as the run goes on and when the return falls; "
+        "under `textbook` it stays at 0.01.",
     ] = None
     ent_coef: Annotated[
         float | Schedule | Auto,
