@@ -46,7 +46,7 @@ def torchrun(arguments):
         )
         for node in ("01" if "$NODE" in line else "0")
     ]
-    assert "".join(launch.communicate(timeout=300)[0] for launch in launches).count("steps: 2048") == 2
+    assert "".join(launch.communicate(timeout=300)[0] for launch in launches).count("2048") == 2
 
 
 def shell(code):
