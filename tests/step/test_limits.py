@@ -230,7 +230,7 @@ def test_the_policy_improves_up_to_its_limit_from_the_reference(cls, head, tmp_p
         gamma=0.5,
     )
     before, seen = weights(model), [update_within_reference_limit(model) for _ in range(12)]
-    assert np.mean(seen[-6:]) <= 0.05 and seen[-1] > 0.02
+    assert max(seen) <= 0.052 and np.mean(seen[-6:]) <= 0.05 and seen[-1] > 0.02
     (actions,) = Reference(model)()
     assert actions.loc.mean() > 0.05 if head == "box" else (actions.probs @ th.arange(3.0).double()).mean() > 1.05
     assert same(model.reference_policy.state_dict(), {name: value.cpu() for name, value in before.items()})
