@@ -65,13 +65,14 @@ def build_policy(model: Any) -> Any:
     # SB3 gives the size of a MultiDiscrete observation as a NumPy integer, which torch's LSTM refuses.
     with setting(torch_layers, "get_flattened_obs_dim", lambda space: int(get_flattened_obs_dim(space))):
         policy = cls(model.observation_space, model.action_space, model.lr_schedule, **kwargs)
-    if is_stock_built(policy):
-        policy.register_load_state_dict_pre_hook(TakeEitherWidth(model.policy_kwargs))
-    if is_stock_built(policy) and not policy.share_features_extractor:
+    if not is_stock_built(policy):
+        return policy
+    policy.register_load_state_dict_pre_hook(TakeEitherWidth(model.policy_kwargs))
+    if not policy.share_features_extractor:
         # policy.save forgets an unshared extractor, and policy.load then writes the critic's over the actor's.
         parameters = policy._get_constructor_parameters() | {"share_features_extractor": False}
         policy._get_constructor_parameters = functools.partial(dict, parameters)
-    elif is_stock_built(policy):
+    else:
         # A shared extractor is loaded under each of its names. Given weights for two, the actor's must come last.
         policy._modules["pi_features_extractor"] = policy._modules.pop("pi_features_extractor")
     return policy
